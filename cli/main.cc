@@ -1,0 +1,108 @@
+#include "cli/main.h"
+
+#include <c10/util/Exception.h>
+
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <filesystem>
+#include <iostream>
+
+#include "cli/commands.h"
+#include "cli/terminal.h"
+#include "flyweight/kernels/cpu/instruction_set.h"
+
+namespace flyweight::cli {
+namespace {
+
+constexpr int kFailed = 1;
+constexpr int kWrongUsage = 2;
+
+std::string version_text() {
+  return "flyweight " FLYWEIGHT_VERSION " (torch " FLYWEIGHT_TORCH_VERSION ", instruction set " +
+         kernels::current_instruction_set().name() + ")";
+}
+
+void add_merge(CLI::App& app, MergeArguments& arguments) {
+  CLI::App& command =
+      *app.add_subcommand("merge", "Write a checkpoint with adapters merged into it");
+  command
+      .add_option("base", arguments.base, "A safetensors file, a shard index or a model's folder")
+      ->required()
+      ->type_name("PATH");
+  command
+      .add_option("--lora", arguments.loras,
+                  "An adapter file or PEFT folder; repeat it to stack them, in order")
+      ->required()
+      ->allow_extra_args(false)
+      ->type_name("FILE[:STRENGTH]");
+  command.add_option("-o,--output", arguments.output, "The safetensors file to write")
+      ->required()
+      ->type_name("FILE");
+  command
+      .add_option("--to", arguments.format,
+                  "f32, f16, bf16, fp8_e4m3, fp8_e5m2 or int8 (default: as stored)")
+      ->type_name("FORMAT");
+  command
+      .add_option(
+          "--rounding", arguments.rounding,
+          "stochastic or nearest (default: stochastic, unless the output is finer than the base)")
+      ->type_name("MODE");
+  command.add_flag("--strict", arguments.strict, "Fail if any tensor of an adapter does not apply");
+  command.footer(
+      "Example:\n  flyweight merge flux1-dev.safetensors --lora style.safetensors:0.8 --to "
+      "fp8_e4m3 -o styled.safetensors");
+  command.callback([&] { run_merge(arguments); });
+}
+
+void add_inspect(CLI::App& app, InspectArguments& arguments) {
+  CLI::App& command = *app.add_subcommand("inspect", "Say what a checkpoint or an adapter holds");
+  command.add_option("file", arguments.file, "A checkpoint, an adapter file or a PEFT folder")
+      ->required()
+      ->type_name("PATH");
+  command
+      .add_option("--against", arguments.against,
+                  "Say which of the adapter's tensors would apply to this checkpoint")
+      ->type_name("MODEL");
+  command.add_flag("--json", arguments.json, "Print JSON");
+  command.footer("Example:\n  flyweight inspect style.safetensors --against flux1-dev.safetensors");
+  command.callback([&] { run_inspect(arguments); });
+}
+
+int report(const std::string& message, int status) {
+  std::cerr << "flyweight: " << printable(message) << '\n';
+  return status;
+}
+
+}  // namespace
+
+int run(std::vector<std::string> arguments) {
+  CLI::App app("Flyweight runs diffusion models from 8-bit weights, with any stack of LoRAs.",
+               "flyweight");
+  app.set_version_flag("--version", version_text);
+  app.require_subcommand(0, 1);
+  MergeArguments merge;
+  add_merge(app, merge);
+  InspectArguments inspect;
+  add_inspect(app, inspect);
+  try {
+    std::ranges::reverse(arguments);  // CLI11 takes them from the back
+    app.parse(arguments);
+    if (app.get_subcommands().empty())
+      return report("name a command.\n\n" + app.help(), kWrongUsage);
+    return std::cout.flush() ? 0 : report("cannot write to standard output", kFailed);
+  } catch (const CLI::ParseError& error) {
+    const int status = app.exit(error);
+    std::cout.flush();
+    return status == 0 ? 0 : kWrongUsage;
+  } catch (const UsageError& error) {
+    return report(error.what(), kWrongUsage);
+  } catch (const std::filesystem::filesystem_error& error) {
+    return report(error.path1().string() + ": " + error.code().message(), kFailed);
+  } catch (const c10::Error& error) {
+    return report(error.msg(), kFailed);
+  } catch (const std::exception& error) {
+    return report(error.what(), kFailed);
+  }
+}
+
+}  // namespace flyweight::cli

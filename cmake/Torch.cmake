@@ -1,0 +1,28 @@
+# LibTorch, from the torch package of the Python in use. find_package(Torch) would demand a CUDA
+# toolkit for a CUDA build of torch, so the libraries are imported directly.
+if(FLYWEIGHT_PYTHON)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+else()
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter)
+endif()
+
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c
+    "import importlib.metadata as m, importlib.util as u; print(m.version('torch'), u.find_spec('torch').submodule_search_locations[0], sep=';', end='')"
+  OUTPUT_VARIABLE torch_facts RESULT_VARIABLE torch_missing ERROR_QUIET)
+if(torch_missing)
+  message(FATAL_ERROR "${Python_EXECUTABLE} has no torch. Install it, or set Python_EXECUTABLE.")
+endif()
+list(GET torch_facts 0 TORCH_VERSION)
+list(GET torch_facts 1 TORCH_ROOT)
+if(TORCH_VERSION VERSION_LESS 2.11)
+  message(FATAL_ERROR "Flyweight needs torch 2.11 or later, and found ${TORCH_VERSION}.")
+endif()
+message(STATUS "Building against torch ${TORCH_VERSION} in ${TORCH_ROOT}")
+
+foreach(library c10 torch_cpu torch_python)
+  add_library(torch::${library} SHARED IMPORTED)
+  set_target_properties(torch::${library} PROPERTIES
+    IMPORTED_LOCATION "${TORCH_ROOT}/lib/${CMAKE_SHARED_LIBRARY_PREFIX}${library}${CMAKE_SHARED_LIBRARY_SUFFIX}"
+    INTERFACE_INCLUDE_DIRECTORIES "${TORCH_ROOT}/include;${TORCH_ROOT}/include/torch/csrc/api/include")
+endforeach()

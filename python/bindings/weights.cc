@@ -1,0 +1,165 @@
+#include "bindings.h"
+#include "flyweight/io/mapping.h"
+#include "flyweight/quant/policy.h"
+#include "handles.h"
+
+namespace flyweight::python {
+namespace {
+
+using OptionalTensor = std::optional<at::Tensor>;
+using namespace pybind11::literals;
+
+OptionalTensor scales_of(const Weight& weight) {
+  return weight.scales().defined() ? OptionalTensor(weight.scales()) : std::nullopt;
+}
+
+py::tuple reduce(const py::handle& self, const py::tuple& arguments) {
+  return py::make_tuple(py::type::of(self), arguments);
+}
+
+void bind_storage(py::module_& module) {
+  py::class_<Quantization>(module, "Quantization")
+      .def(py::init([](const std::string& format, const std::optional<std::string>& scaling) {
+        return Quantization(parse_format(format),
+                            scaling ? std::optional(parse_scaling(*scaling)) : std::nullopt);
+      }))
+      .def_property_readonly("format", [](const Quantization& q) { return traits(q.format).name; })
+      .def("__reduce__", [](const py::object& self) {
+        const auto& q = self.cast<const Quantization&>();
+        return reduce(self, py::make_tuple(traits(q.format).name, scaling_name(q.scaling)));
+      });
+
+  py::class_<Weight>(module, "Weight")
+      .def(py::init([](const at::Tensor& codes, const OptionalTensor& scales) {
+             return Weight(codes, scales.value_or(at::Tensor()));
+           }),
+           "codes"_a, "scales"_a = py::none())
+      .def(py::init([](const at::Tensor& bits, const OptionalTensor& scales, at::ScalarType type) {
+        return Weight(bits.view(type), scales.value_or(at::Tensor()));
+      }))
+      .def_property_readonly("codes", &Weight::codes)
+      .def_property_readonly("scales", scales_of)
+      .def_property_readonly("format", [](const Weight& w) { return traits(w.format()).name; })
+      .def_property_readonly("quantized",
+                             [](const Weight& w) { return traits(w.format()).quantized(); })
+      .def_property_readonly("mapped", [](const Weight& w) { return is_mapped(w.codes()); })
+      .def_property_readonly("stored_bytes", &Weight::stored_bytes)
+      .def("to", &Weight::to, WithoutGil())
+      .def("decode", &Weight::decode, WithoutGil())
+      .def(
+          "quantize",
+          [](const Weight& weight, Quantization target) {
+            Weight result = quantize(weight, target);
+            release_pages(weight.codes());
+            return result;
+          },
+          WithoutGil())
+      .def("stored_like", store_like, WithoutGil())
+      .def("__reduce__",
+           [](const py::object& self) {
+             // torch cannot unpickle FP8 tensors.
+             const at::Tensor& codes = self.cast<const Weight&>().codes();
+             const at::Tensor bits = codes.element_size() == 1 ? codes.view(at::kByte) : codes;
+             return reduce(self, py::make_tuple(bits, self.attr("scales"), codes.scalar_type()));
+           })
+      .def("__deepcopy__", [](const Weight& weight, const py::dict& memo) {
+        if (is_mapped(weight.codes())) return weight;  // nothing can write to it
+        const py::object codes = py::module_::import("copy").attr("deepcopy")(weight.codes(), memo);
+        return Weight(codes.cast<at::Tensor>(), weight.scales());
+      });
+}
+
+void bind_live_weights(py::module_& module) {
+  py::class_<WeightCell, std::shared_ptr<WeightCell>>(module, "WeightCell")
+      .def(py::init<Weight, std::optional<Quantization>>(), "weight"_a, "requested"_a = py::none())
+      .def_property_readonly("weight", &WeightCell::weight)
+      .def_property_readonly("requested", &WeightCell::requested)
+      .def("store", &WeightCell::store)
+      .def("__reduce__", [](const py::object& self) {
+        return reduce(self, py::make_tuple(self.attr("weight"), self.attr("requested")));
+      });
+
+  py::class_<Patch>(module, "Patch")
+      .def(py::init([](const std::string& algebra, std::map<std::string, at::Tensor> tensors,
+                       double scale, std::vector<Patch> parts) {
+        return Patch{&algebra_named(algebra), std::move(tensors), scale, std::move(parts)};
+      }))
+      .def("__reduce__", [](const py::object& self) {
+        const auto& patch = self.cast<const Patch&>();
+        return reduce(self, py::make_tuple(patch.algebra->name(), patch.tensors, patch.scale,
+                                           py::cast(patch.parts, py::return_value_policy::copy)));
+      });
+
+  py::class_<Edit::Piece>(module, "Piece")
+      .def(py::init<bool, std::int64_t, std::int64_t, std::string, std::shared_ptr<LiveWeight>>())
+      .def("__reduce__", [](const py::object& self) {
+        const auto& piece = self.cast<const Edit::Piece&>();
+        return reduce(self, py::make_tuple(piece.own, piece.first_row, piece.rows, piece.parameter,
+                                           piece.sibling));
+      });
+
+  py::class_<Edit>(module, "Edit")
+      .def(py::init<Patch, at::Tensor, double, std::vector<Edit::Piece>, bool,
+                    std::optional<std::int64_t>>())
+      .def("__reduce__", [](const py::object& self) {
+        auto edit = self.cast<Edit>();
+        return reduce(self, py::make_tuple(std::move(edit.patch), edit.strength, edit.own_strength,
+                                           std::move(edit.pieces), edit.transposed, edit.width));
+      });
+
+  py::class_<LiveWeight, std::shared_ptr<LiveWeight>>(module, "LiveWeight")
+      .def(py::init([](std::shared_ptr<WeightCell> cell, std::vector<Edit> edits,
+                       std::optional<Weight> merged) {
+             auto weight = std::make_shared<LiveWeight>(std::move(cell));
+             for (Edit& edit : edits) weight->add_edit(std::move(edit));
+             weight->set_merged(std::move(merged));
+             return weight;
+           }),
+           "cell"_a, "edits"_a = py::list(), "merged"_a = py::none())
+      .def_property_readonly("cell", &LiveWeight::cell)
+      .def_property_readonly("merged", &LiveWeight::merged)
+      .def_property_readonly("edit_count", [](const LiveWeight& w) { return w.edits().size(); })
+      .def_property_readonly("shape", [](const LiveWeight& w) { return w.unmerged_recipe().shape; })
+      .def("unmerge", [](LiveWeight& w) { w.set_merged(std::nullopt); })
+      .def("remove_edits", &LiveWeight::remove_edits)
+      .def("update_siblings", &LiveWeight::update_siblings)
+      .def("to", &LiveWeight::to, WithoutGil())
+      .def("__reduce__", [](const py::object& self) {
+        std::vector<Edit> edits;
+        for (const auto& edit : self.cast<const LiveWeight&>().edits()) edits.push_back(*edit);
+        return reduce(self,
+                      py::make_tuple(self.attr("cell"), std::move(edits), self.attr("merged")));
+      });
+
+  module.def("make_handle", make_handle);
+  module.def("weight_of", weight_of);
+}
+
+void bind_parameters(py::module_& module) {
+  py::enum_<LayerKind>(module, "LayerKind")
+      .value("LINEAR", LayerKind::kLinear)
+      .value("TRANSPOSED_LINEAR", LayerKind::kTransposedLinear)
+      .value("CONVOLUTION", LayerKind::kConvolution)
+      .value("EMBEDDING", LayerKind::kEmbedding)
+      .value("NORM", LayerKind::kNorm)
+      .value("OTHER", LayerKind::kOther);
+  py::class_<ParameterInfo>(module, "ParameterInfo")
+      .def(py::init<std::string, std::vector<std::int64_t>, LayerKind, bool, bool, bool, bool,
+                    std::int64_t>(),
+           "name"_a, "shape"_a, "layer"_a, "floating"_a, "pinned_to_f32"_a, "kept_by_class"_a,
+           "may_gain_bias"_a, "identity"_a);
+  module.def("reasons_to_keep", [](const std::vector<ParameterInfo>& parameters,
+                                   const std::vector<std::string>& keep) {
+    return reasons_to_keep(parameters, keep);
+  });
+}
+
+}  // namespace
+
+void bind_weights(py::module_& module) {
+  bind_storage(module);
+  bind_live_weights(module);
+  bind_parameters(module);
+}
+
+}  // namespace flyweight::python

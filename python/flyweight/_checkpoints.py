@@ -1,0 +1,156 @@
+"""Loading and saving models."""
+
+import os
+import re
+import warnings
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from flyweight import _core
+from flyweight._core import LayerKind
+from flyweight._paths import as_path
+from flyweight._reports import AdapterWarning, StorageReport, describe_storage
+from flyweight._slots import Selector, Slot, group_tied, require_module, selectors_of, slots_of
+from flyweight._stack import refresh_adapters
+from flyweight._stored_tensor import StoredTensor, as_parameter, live_weight, stored_weight
+
+_COMPUTE_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+def _unexpected(model: nn.Module, unused: list[str]) -> list[str]:
+    """The unused tensors that the model's class does not expect to find in files."""
+    patterns = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+    buffers = {name for name, _ in model.named_buffers()}
+    return [n for n in unused if n not in buffers and not any(re.search(p, n) for p in patterns)]
+
+
+def _is_layer_weight(slot: Slot) -> bool:
+    if slot.is_buffer or slot.attribute != "weight" or not slot.tensor.is_floating_point():
+        return False
+    # Batch and instance norms have running statistics beside their weight, which cannot follow.
+    if "running_mean" in slot.module._buffers:
+        return False
+    return slot.kind != LayerKind.OTHER or slot.tensor.dim() >= 2
+
+
+def _compute_type(slot: Slot, dtype: torch.dtype | None) -> torch.dtype:
+    own = slot.tensor.dtype
+    if not own.is_floating_point:
+        return own
+    chosen = dtype or (own if own in _COMPUTE_TYPES else torch.get_default_dtype())
+    return torch.promote_types(chosen, torch.float32) if slot.pinned_to_f32 else chosen
+
+
+def _read(
+    loader: _core.ModelLoader,
+    index: int,
+    slot: Slot,
+    stored: bool,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> Tensor:
+    old = slot.unadapted
+    assert old is not None
+    if stored:
+        requested = live_weight(old).cell.requested if isinstance(old, StoredTensor) else None
+        cell = _core.WeightCell(loader.weight(index, requested).to(device), requested)
+        return as_parameter(_core.LiveWeight(cell), dtype)
+    values = loader.tensor(index, dtype).to(device)
+    return values if slot.is_buffer else nn.Parameter(values, old.requires_grad)
+
+
+def load(
+    model: nn.Module,
+    path: str | os.PathLike[str],
+    *,
+    dtype: torch.dtype | None = None,
+    device: str | torch.device | None = None,
+    strict: bool = True,
+    cast_on_use: bool | Selector | Iterable[Selector] = True,
+    mmap: bool = True,
+) -> StorageReport:
+    """Fills a model from a safetensors file, a shard index or a folder, or leaves it unchanged.
+
+    Layers' weights stay as the file stores them, and follow each input's type and device. `dtype`
+    is the compute type, by default the model's own. `cast_on_use` can name the layers that do so, by
+    class or by part of a name; the others get ordinary, trainable parameters. A missing tensor or an
+    unused scale is an error, and so are tensors left over, unless `strict` is false. With `mmap`,
+    the file must not be overwritten in place while the model lives.
+    """
+    model = require_module(model, "fw.load")
+    if dtype is not None and dtype not in _COMPUTE_TYPES:
+        raise ValueError(
+            f"dtype is the compute type: torch.float32, bfloat16, float16 or float64, not {dtype!r}. "
+            "For 8-bit storage, use fw.quantize."
+        )
+    chosen = None if device is None else torch.empty(0, device=device).device
+    selectors = [] if isinstance(cast_on_use, bool) else selectors_of(cast_on_use, "cast_on_use")
+    slots = slots_of(model, buffers=True)
+    saved = {id(slot.tensor) for slot in slots}
+    for name, buffer in model.named_buffers():
+        if buffer.is_meta and id(buffer) not in saved:
+            raise ValueError(
+                f"The buffer {name} has no values, and no file holds it. Build the model under fw.empty()."
+            )
+
+    level = getattr(model, "base_model_prefix", "")
+    loader = _core.ModelLoader(
+        as_path(path), [slot.describe() for slot in slots], f"{level}." if level else "", mmap
+    )
+    unused = _unexpected(model, loader.unused)
+    if strict and unused:
+        raise ValueError(
+            f"{os.fspath(path)} has {len(unused)} tensors that this model has no place for: "
+            f"{_core.some_of(unused)}. Check the model's config, or pass strict=False to leave them out."
+        )
+
+    sources = loader.sources
+    loaded: dict[str, Tensor] = {}
+    with torch.inference_mode(False):
+        for index, (slot, source) in enumerate(zip(slots, sources, strict=True)):
+            if source not in loaded:
+                stored = _is_layer_weight(slot) and (
+                    cast_on_use is True or slot.is_selected_by(selectors)
+                )
+                place = chosen or (
+                    torch.device("cpu") if slot.tensor.is_meta else slot.tensor.device
+                )
+                loaded[source] = _read(
+                    loader, index, slot, stored, _compute_type(slot, dtype), place
+                )
+    for slot, source in zip(slots, sources, strict=True):
+        slot.replace(loaded[source])
+    if chosen is not None:
+        model.to(chosen)  # the buffers that no file holds
+    refresh_adapters(model)
+    return describe_storage(model, {}, unused)
+
+
+def save(
+    model: nn.Module, path: str | os.PathLike[str], *, metadata: Mapping[str, str] | None = None
+) -> None:
+    """Writes a model as it is stored, in ComfyUI's layout. The old file stays if that fails.
+
+    Merged adapters are saved with the weights. Live ones are not part of them.
+    """
+    model = require_module(model, "fw.save")
+    adapted = [slot for slot in slots_of(model, created=True) if slot.is_adapted]
+    changed = [slot for slot in adapted if live_weight(slot.tensor).merged]
+    if len(changed) < len(adapted):
+        warnings.warn(
+            "Live adapters are not saved with the weights. To include them, call merge() on fw.adapters(model) first.",
+            AdapterWarning,
+            stacklevel=2,
+        )
+    names = {slot.name for slot in changed}
+    others = (slot for slot in slots_of(model, buffers=True) if slot.name not in names)
+    unchanged = [group[0] for group in group_tied(others)]
+    weights, tensors = {}, {}
+    for slot in changed + unchanged:
+        if isinstance(slot.tensor, StoredTensor):
+            weights[slot.name] = stored_weight(slot.tensor)
+        else:
+            tensors[slot.name] = slot.tensor.detach()
+    _core.save_weights(as_path(path), weights, tensors, {"format": "pt", **(metadata or {})})

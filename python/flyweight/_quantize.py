@@ -1,0 +1,59 @@
+"""Converting a model's weights in place."""
+
+import warnings
+from collections.abc import Iterable
+from typing import Any, Literal
+
+import torch
+
+from flyweight import _core
+from flyweight._reports import StorageReport, describe_storage
+from flyweight._slots import Selector, group_tied, selectors_of, slots_of
+from flyweight._stack import refresh_adapters
+from flyweight._stored_tensor import as_parameter, live_weight
+
+_DEFAULT_KEEP = ("embed_tokens",)
+
+
+def quantize(
+    model: Any,
+    format: str | torch.dtype,
+    *,
+    keep: Selector | Iterable[Selector] = _DEFAULT_KEEP,
+    scale: Literal["tensor", "row", "none"] | None = None,
+) -> StorageReport:
+    """Stores the weights of a model or pipeline in `format`, one at a time and in place.
+
+    Norms, biases, bare parameters and small tables stay as they are, and so does what `keep`
+    selects: parts of names, or layer classes. FP8 gets one scale a tensor and INT8 one a row,
+    unless `scale` says otherwise. On an `empty` model it takes effect as `load` reads each weight.
+    """
+    if not isinstance(format, str | torch.dtype):
+        raise TypeError(f"format is a name such as 'int8' or 'fp8_e4m3', not {format!r}.")
+    target = _core.Quantization(str(format), scale)
+    selectors = selectors_of(keep, "keep")
+    slots = slots_of(model)
+    for selector in selectors:
+        if keep is not _DEFAULT_KEEP and not any(slot.is_selected_by([selector]) for slot in slots):
+            warnings.warn(f"keep={selector!r} matches no parameter of this model.", stacklevel=2)
+    classes = [s for s in selectors if not isinstance(s, str)]
+    found = _core.reasons_to_keep(
+        [slot.describe(slot.is_selected_by(classes)) for slot in slots],
+        [s for s in selectors if isinstance(s, str)],
+    )
+    reasons = {slot.name: reason for slot, reason in zip(slots, found, strict=True)}
+
+    for group in group_tied(slots):
+        if reasons[group[0].name] is not None:
+            continue
+        tensor = group[0].tensor
+        weight = live_weight(tensor).cell.weight
+        if weight.format != target.format or scale is not None:
+            weight = weight.quantize(target)
+        # A parameter that someone cast to FP8 has no compute type of its own.
+        dtype = tensor.dtype if tensor.itemsize > 1 else torch.get_default_dtype()
+        parameter = as_parameter(_core.LiveWeight(_core.WeightCell(weight, target)), dtype)
+        for slot in group:
+            slot.replace(parameter)
+    refresh_adapters(model)
+    return describe_storage(model, reasons, [])

@@ -1,0 +1,124 @@
+"""What the calls return."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from flyweight import _core
+from flyweight._slots import group_tied, slots_of
+from flyweight._stored_tensor import StoredTensor, stored_weight
+
+
+class AdapterWarning(UserWarning):
+    """An adapter applies only in part, or not quite where it says."""
+
+
+@dataclass(frozen=True, repr=False)
+class StorageReport:
+    """How a model's parameters are stored. Tied ones count once, under their first name."""
+
+    converted: dict[str, str]
+    """The format of each parameter that is stored in 8 bits or was converted as asked."""
+    kept: dict[str, str]
+    """The others, each with the reason."""
+    stored_bytes: int
+    coverage: float
+    """The share of all values that `converted` holds."""
+    kernel: str
+    unused: list[str] = field(default_factory=list)
+    """After `load` with `strict=False`, the file's tensors that the model has no place for."""
+
+    def __repr__(self) -> str:
+        def counts(values: Mapping[str, str]) -> str:
+            return (
+                ", ".join(
+                    f"{count} {what}" for what, count in Counter(values.values()).most_common()
+                )
+                or "none"
+            )
+
+        lines = [
+            f"{_core.size_text(self.stored_bytes)} of weights",
+            f"converted ({self.coverage:.1%} of values): {counts(self.converted)}",
+            f"kept: {counts(self.kept)}",
+            f"linear kernel: {self.kernel}",
+        ]
+        return "\n  ".join(
+            lines + ([f"unused in the file: {len(self.unused)}"] if self.unused else [])
+        )
+
+
+def describe_storage(
+    target: Any, reasons: Mapping[str, str | None], unused: list[str]
+) -> StorageReport:
+    converted, kept = {}, {}
+    stored_bytes = converted_values = all_values = 0
+    on_cpu = True
+    for slot, *_ in group_tied(slots_of(target)):
+        tensor = slot.tensor
+        weight = stored_weight(tensor) if isinstance(tensor, StoredTensor) else None
+        stored_bytes += weight.stored_bytes if weight else tensor.nbytes
+        all_values += tensor.numel()
+        on_cpu = on_cpu and tensor.device.type in ("cpu", "meta")
+        stored_as = weight.format if weight else str(tensor.dtype).removeprefix("torch.")
+        reason = reasons.get(slot.name, f"stored as {stored_as}")
+        if weight and (weight.quantized or reason is None):
+            converted[slot.name] = weight.format
+            converted_values += tensor.numel()
+        else:
+            kept[slot.name] = reason or f"stored as {stored_as}"
+    kernel = f"{_core.instruction_set()} on {torch.get_num_threads()} threads" if on_cpu else "ATen"
+    return StorageReport(
+        converted, kept, stored_bytes, converted_values / max(all_values, 1), kernel, unused
+    )
+
+
+def storage(model: Any) -> StorageReport:
+    """How a model or pipeline is stored now, and which kernel runs its linear layers."""
+    return describe_storage(model, {}, [])
+
+
+@dataclass(frozen=True, repr=False)
+class AdapterReport:
+    """What became of every tensor of an adapter."""
+
+    name: str
+    reference: str | None
+    """The path or hub reference as it was given."""
+    strength: float
+    applied: list[str]
+    """The adapter's keys that apply."""
+    skipped: dict[str, list[str]]
+    """The others, by reason."""
+    parameters: list[str]
+    """The model's parameters that it changes."""
+    algebras: dict[str, int]
+    ranks: list[int]
+    scales: list[float]
+    """Alpha over rank, as used."""
+    notes: list[str]
+    details: str
+
+    def __repr__(self) -> str:
+        return f"{self.name} at strength {self.strength:g}: {self.details}"
+
+
+@dataclass(frozen=True, repr=False)
+class MergeReport:
+    """What rounding did to the adapters' summed delta, in the weights that a call merged."""
+
+    merged: int
+    """How many of the model's tensors hold adapters."""
+    kept: float
+    """The share of the delta that survived."""
+    noise: float
+    """The rounding error, as a multiple of the delta."""
+    details: str
+
+    def __repr__(self) -> str:
+        return f"merged into {self.merged} tensors: {self.details}"

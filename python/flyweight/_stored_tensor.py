@@ -1,0 +1,363 @@
+"""A weight that lives in the C++ core and looks like an ordinary tensor."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from flyweight import _core, _operators
+from flyweight._read_only import read_only
+
+aten = torch.ops.aten
+
+
+class StoredTensor(Tensor):
+    """Reports the shape, compute type and device of a weight; reading it gives the effective
+    values, with live adapters included. Storage stays as it is whatever the tensor is cast to."""
+
+    _handle: Tensor
+
+    @staticmethod
+    def __new__(
+        cls: type[StoredTensor],
+        handle: Tensor,
+        shape: Any,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> StoredTensor:
+        # An inference tensor could never be used in training, or be a view of an ordinary one.
+        with torch.inference_mode(False):
+            tensor: StoredTensor = Tensor._make_wrapper_subclass(
+                cls, shape, dtype=dtype, device=device
+            )
+        tensor._handle = handle
+        return tensor
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    @property
+    def format(self) -> str:
+        """How it is stored, such as "fp8_e4m3"."""
+        return stored_weight(self).format
+
+    @property
+    def stored_bytes(self) -> int:
+        return stored_weight(self).stored_bytes
+
+    def dequantize(self) -> Tensor:
+        """The effective values, as an ordinary tensor of their own."""
+        return _decode(self, self.dtype, self.device)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        kind = self.format if _is_real(self) else "traced"
+        return f"StoredTensor({kind}, shape={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self.dequantize().numpy(force=force)
+        array.flags.writeable = False
+        return array
+
+    def tolist(self) -> Any:
+        return self.dequantize().tolist()
+
+    # safetensors and foreign kernels read raw memory. They get true values, in a copy that lives
+    # as long as this object.
+
+    def _materialized(self) -> Tensor:
+        with torch.inference_mode(False):
+            values = self.dequantize()
+        kept: Tensor = self.__dict__.setdefault("_values", values)
+        return kept.copy_(values)
+
+    def data_ptr(self) -> int:
+        return self._materialized().data_ptr()
+
+    def storage(self) -> Any:
+        return self._materialized()._typed_storage()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        rebuild, arguments = self.__reduce_ex__(0)
+        duplicate: Tensor = rebuild(*copy.deepcopy(arguments, memo))
+        return duplicate
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Callable[..., Tensor], tuple[Any, ...]]:
+        is_parameter = isinstance(self, nn.Parameter)
+        return _rebuild, (live_weight(self), self.dtype, is_parameter, self.requires_grad)
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[torch.dtype, torch.device]]:
+        return ["_handle"], (self.dtype, self.device)
+
+    @staticmethod
+    def __tensor_unflatten__(
+        inner: dict[str, Tensor], context: tuple[torch.dtype, torch.device], shape: Any, _: Any
+    ) -> StoredTensor:
+        return StoredTensor(inner["_handle"], shape, *context)
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            handler = _FUNCTIONS.get(func)
+            if handler is not None:
+                return handler(func, *args, **(kwargs or {}))
+            return func(*args, **(kwargs or {}))
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in (aten.detach.default, aten.alias.default):
+            return _recast(args[0], args[0].dtype, args[0].device)
+        if func is aten._to_copy.default:
+            return _to_copy(*args, **kwargs)
+        # In inference mode, `to` and its like arrive whole.
+        if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+            return result
+        if func._schema.is_mutable:
+            return _run_writing(func, args, kwargs)
+        if not func.is_view or not _is_real(args[0]):
+            return _run_decoded(func, args, kwargs)
+        with torch.inference_mode(False):
+            return tree_map_only(Tensor, read_only, _run_decoded(func, args, kwargs))
+
+
+def wrap(weight: _core.LiveWeight, dtype: torch.dtype) -> StoredTensor:
+    return StoredTensor(
+        _core.make_handle(weight), weight.shape, dtype, weight.cell.weight.codes.device
+    )
+
+
+def as_parameter(weight: _core.LiveWeight, dtype: torch.dtype) -> nn.Parameter:
+    return nn.Parameter(wrap(weight, dtype), requires_grad=False)
+
+
+def live_weight(tensor: Tensor) -> _core.LiveWeight:
+    """The weight behind a stored tensor, or one that shares an ordinary tensor's memory."""
+    if isinstance(tensor, StoredTensor):
+        return _core.weight_of(tensor._handle)
+    return _core.LiveWeight(_core.WeightCell(_core.Weight(tensor)))
+
+
+def stored_weight(tensor: Tensor) -> _core.Weight:
+    """What is stored: merged adapters are in it, and live ones are not."""
+    live = live_weight(tensor)
+    return live.merged or live.cell.weight
+
+
+def _rebuild(
+    weight: _core.LiveWeight, dtype: torch.dtype, is_parameter: bool, requires_grad: bool
+) -> Tensor:
+    tensor = as_parameter(weight, dtype) if is_parameter else wrap(weight, dtype)
+    return tensor.requires_grad_(requires_grad)
+
+
+def _is_real(tensor: StoredTensor) -> bool:
+    return type(tensor._handle) is Tensor
+
+
+def _recast(tensor: StoredTensor, dtype: torch.dtype, device: torch.device) -> StoredTensor:
+    return StoredTensor(tensor._handle, tensor.shape, dtype, device)
+
+
+def _decode(
+    tensor: StoredTensor, dtype: torch.dtype, device: torch.device, borrow: bool = False
+) -> Tensor:
+    values: Tensor = _operators.decode(tensor._handle, tensor.shape, dtype, device, borrow)
+    return values
+
+
+def _to_copy(tensor: StoredTensor, **options: Any) -> Tensor:
+    dtype = options.get("dtype") or tensor.dtype
+    device = options.get("device") or tensor.device
+    if not dtype.is_floating_point or dtype.itemsize == 1 or options.get("pin_memory"):
+        copied: Tensor = aten._to_copy.default(tensor.dequantize(), **options)
+        return copied
+    if not _is_real(tensor):
+        return _recast(tensor, dtype, device)
+    # A copy has its own place for a base weight, so that a write to it leaves the original alone.
+    return wrap(live_weight(tensor).to(device), dtype)
+
+
+def _run_decoded(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    args, kwargs = tree_map_only(StoredTensor, StoredTensor.dequantize, (args, kwargs))
+    return func(*args, **kwargs)
+
+
+def _check_writable(tensor: StoredTensor, replaces_all: bool) -> None:
+    live = live_weight(tensor)
+    if live.merged is not None or tensor.shape != live.cell.weight.codes.shape:
+        raise RuntimeError(
+            "This weight has adapters merged in or is widened by one. Remove them first, with fw.adapters(model)."
+        )
+    if not replaces_all and (live.edit_count or live.cell.weight.quantized):
+        raise RuntimeError(
+            f"This {tensor.format} weight cannot be changed in place: rounding would lose the "
+            "change. For a LoRA, use fw.adapters(model).add(...) and, to fuse it, .merge(). "
+            "To replace the weight, use load_state_dict() or fw.load()."
+        )
+
+
+def _store(tensor: StoredTensor, values: Tensor) -> None:
+    cell = live_weight(tensor).cell
+    values = values if values.shape == tensor.shape else values.expand(tensor.shape)
+    if isinstance(values, StoredTensor) and not live_weight(values).edit_count:
+        source = stored_weight(values)
+    else:
+        values = values.dequantize() if isinstance(values, StoredTensor) else values
+        source = _core.Weight(values if values.is_floating_point() else values.float())
+    if source.quantized or cell.requested or cell.weight.quantized:
+        cell.store(source.stored_like(cell.weight), cell.requested)
+    else:  # as precise as an ordinary parameter of this compute type
+        cell.store(_core.Weight(source.decode(tensor.dtype).to(tensor.device)), None)
+
+
+def _run_writing(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Runs an operator that writes to an argument, and stores what it wrote to a weight."""
+    schema = func._schema.arguments
+    given = dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
+    written = [given.get(a.name) for a in schema if a.alias_info and a.alias_info.is_write]
+    targets = [leaf for leaf in tree_leaves(written) if isinstance(leaf, StoredTensor)]
+    if torch.Tag.inplace_view in func.tags and targets:
+        raise RuntimeError(f"{func} cannot reshape a Flyweight weight in place.")
+    for target in targets:
+        # load_state_dict copies to the parameter. Fusing a LoRA copies to its `.data`.
+        _check_writable(target, func is aten.copy_.default and isinstance(target, nn.Parameter))
+    if targets and func is aten.copy_.default:
+        _store(args[0], args[1])
+        return args[0]
+    decoded = {id(target): target.dequantize() for target in targets}
+    args, kwargs = tree_map_only(StoredTensor, lambda t: decoded.get(id(t), t), (args, kwargs))
+    result = _run_decoded(func, args, kwargs)
+    for target in targets:
+        _store(target, decoded[id(target)])
+    originals = {id(decoded[id(target)]): target for target in targets}
+    return tree_map_only(Tensor, lambda t: originals.get(id(t), t), result)
+
+
+def _is_frozen(tensor: Any) -> bool:
+    """Whether it is a stored weight that autograd need not see."""
+    return isinstance(tensor, StoredTensor) and not (
+        tensor.requires_grad and torch.is_grad_enabled()
+    )
+
+
+def _for_use(value: Any, like: Tensor) -> Any:
+    """A layer's tensor in the type and place of its input."""
+    if _is_frozen(value):
+        # A compiled graph may reuse what an operator returns, so it must not be lent the storage.
+        return _decode(value, like.dtype, like.device, borrow=not torch.compiler.is_compiling())
+    if isinstance(value, Tensor) and value.is_floating_point():
+        return value.to(like.device, like.dtype)
+    return value
+
+
+def _cast_on_use(func: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    if not input.is_floating_point():
+        return func(input, *args, **kwargs)
+    return func(
+        input,
+        *[_for_use(value, input) for value in args],
+        **{name: _for_use(value, input) for name, value in kwargs.items()},
+    )
+
+
+def _linear(
+    func: Callable[..., Tensor], input: Tensor, weight: Tensor, bias: Tensor | None = None
+) -> Tensor:
+    if not _is_frozen(weight) or weight.dim() != 2 or isinstance(input, StoredTensor):
+        return _cast_on_use(func, input, weight, bias)
+    if isinstance(bias, StoredTensor):
+        bias = _for_use(bias, input)
+    output: Tensor = _operators.linear(input, weight._handle, bias, weight.shape[0], False)  # type: ignore[attr-defined]
+    return output
+
+
+def _addmm(
+    func: Callable[..., Tensor], input: Tensor, mat1: Tensor, mat2: Tensor, **kwargs: Any
+) -> Tensor:
+    """GPT-2's Conv1D."""
+    return func(_for_use(input, mat1), mat1, _for_use(mat2, mat1), **kwargs)
+
+
+def _embedding(
+    func: Callable[..., Tensor],
+    input: Tensor,
+    weight: StoredTensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Tensor:
+    if not _is_frozen(weight):
+        return func(input, weight, padding_idx, max_norm, *args, **kwargs)
+    if max_norm is not None:  # it rescales rows in place
+        return func(
+            input,
+            _decode(weight, weight.dtype, input.device),
+            padding_idx,
+            max_norm,
+            *args,
+            **kwargs,
+        )
+    rows: Tensor = _operators.embedding(input, weight._handle, weight.shape[1], weight.dtype)
+    return rows
+
+
+def _set_item(func: Callable[..., None], tensor: Tensor, index: Any, value: Any) -> None:
+    if not isinstance(tensor, StoredTensor):
+        return func(tensor, index, value)
+    _check_writable(tensor, replaces_all=False)
+    values = tensor.dequantize()
+    values[index] = value
+    return _store(tensor, values)
+
+
+def _set_data(func: Callable[..., None], tensor: Tensor, value: Tensor) -> None:
+    if not isinstance(tensor, StoredTensor):
+        return func(tensor, value.dequantize())
+    if not isinstance(value, StoredTensor):
+        _check_writable(tensor, replaces_all=False)
+        value = wrap(live_weight(value), value.dtype)
+    func(tensor, value)
+    tensor._handle = value._handle
+    tensor.__dict__.pop("_values", None)
+    return None
+
+
+_FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    F.linear: _linear,
+    F.embedding: _embedding,
+    torch.addmm: _addmm,
+    Tensor.__setitem__: _set_item,
+    Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
+} | dict.fromkeys(
+    [
+        F.conv1d,
+        F.conv2d,
+        F.conv3d,
+        F.conv_transpose1d,
+        F.conv_transpose2d,
+        F.conv_transpose3d,
+        F.group_norm,
+        F.layer_norm,
+        F.rms_norm,
+    ],
+    _cast_on_use,
+)
+
+torch.serialization.add_safe_globals(
+    [_rebuild, _core.LiveWeight, _core.WeightCell, _core.Weight, _core.Quantization]
+)

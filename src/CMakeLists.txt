@@ -1,0 +1,26 @@
+# The kernels know nothing of torch, and are compiled once for each instruction set.
+file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS flyweight/kernels/*.cc)
+add_library(flyweight_kernels OBJECT ${kernel_sources})
+target_include_directories(flyweight_kernels PUBLIC .)
+target_link_libraries(flyweight_kernels PRIVATE hwy::hwy)
+target_compile_definitions(flyweight_kernels PRIVATE
+  HWY_WANT_AVX3_DL
+  "HWY_DISABLED_TARGETS=(HWY_SSE4|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128)")
+# Fusing a multiply and an add at the compiler's whim would make bytes depend on the processor.
+target_compile_options(flyweight_kernels PRIVATE -ffp-contract=off)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  # The oldest instruction set that is built. The codecs need real vectors.
+  target_compile_options(flyweight_kernels PRIVATE -mssse3)
+endif()
+
+# Shared, so that algebras, which only register themselves, are never dropped by a linker.
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS flyweight/*.cc)
+list(REMOVE_ITEM sources ${kernel_sources})
+add_library(flyweight SHARED ${sources} $<TARGET_OBJECTS:flyweight_kernels>)
+add_library(flyweight::flyweight ALIAS flyweight)
+target_include_directories(flyweight PUBLIC .)
+target_link_libraries(flyweight
+  PUBLIC torch::c10 torch::torch_cpu
+  PRIVATE hwy::hwy nlohmann_json::nlohmann_json flyweight::pcre2)
+target_precompile_headers(flyweight PRIVATE <ATen/core/Tensor.h> <algorithm> <filesystem> <map> <set>)
+target_compile_options(flyweight PRIVATE $<$<CONFIG:Release>:-O2>)

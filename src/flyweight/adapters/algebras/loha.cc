@@ -1,0 +1,60 @@
+// LoHa: delta = scale * (up1 * down1) ⊙ (up2 * down2).
+
+#include <ATen/ops/eye.h>
+
+#include "flyweight/adapters/algebra.h"
+
+namespace flyweight {
+namespace {
+
+class Loha : public Algebra {
+ public:
+  [[nodiscard]] std::string_view name() const override { return "LoHa"; }
+
+  [[nodiscard]] std::vector<Spelling> spellings() const override {
+    return {{".hada_w1_a", "hada_a1"}, {".hada_w1_b", "hada_b1"}, {".hada_t1", "hada_t1"},
+            {".hada_w2_a", "hada_a2"}, {".hada_w2_b", "hada_b2"}, {".hada_t2", "hada_t2"}};
+  }
+
+  void read(LayerTensors& layer) const override {
+    if (!layer.has_all({"hada_a1", "hada_b1", "hada_a2", "hada_b2"})) return;
+    Patch patch{this};
+    for (const std::string n : {"1", "2"}) {
+      at::Tensor up = layer.take("hada_a" + n);
+      at::Tensor down = layer.take("hada_b" + n);
+      if (const at::Tensor core = layer.take("hada_t" + n); core.defined()) {
+        up = as_rows(up).t();
+        down = tucker(core, at::eye(up.size(1), core.options().dtype(at::kFloat)), down);
+      }
+      check_factors(up, down);
+      patch.tensors["up" + n] = as_rows(up);
+      patch.tensors["down" + n] = as_rows(down);
+    }
+    patch.scale = layer.scale_for_rank(rank(patch));
+    layer.weight_patches.push_back(std::move(patch));
+  }
+
+  [[nodiscard]] bool fits(const Patch& patch, at::IntArrayRef shape) const override {
+    return is_matrix_of(shape, patch["up1"].size(0), patch["down1"].size(1)) &&
+           is_matrix_of(shape, patch["up2"].size(0), patch["down2"].size(1));
+  }
+
+  [[nodiscard]] at::Tensor apply(const Patch& patch, at::Tensor weight,
+                                 double strength) const override {
+    const auto factor = [&](const std::string& n) {
+      return patch.as("up" + n, weight).mm(patch.as("down" + n, weight));
+    };
+    as_rows(weight).addcmul_(factor("1"), factor("2"), strength * patch.scale);
+    return weight;
+  }
+
+  [[nodiscard]] bool additive() const override { return true; }
+  [[nodiscard]] std::int64_t rank(const Patch& patch) const override {
+    return patch["down1"].size(0);
+  }
+};
+
+const RegisteredAlgebra<Loha> kLoha;
+
+}  // namespace
+}  // namespace flyweight

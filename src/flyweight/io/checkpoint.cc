@@ -1,0 +1,120 @@
+#include "flyweight/io/checkpoint.h"
+
+#include <algorithm>
+
+#include "flyweight/io/json.h"
+#include "flyweight/io/text.h"
+#include "flyweight/quant/kernel_bridge.h"
+
+namespace flyweight {
+
+namespace fs = std::filesystem;
+
+namespace {
+
+bool has_suffix(const fs::path& path, std::string_view suffix) {
+  return lower_case(path.filename().string()).ends_with(suffix);
+}
+
+/// The one checkpoint in a folder. diffusers' and transformers' own names win over variants.
+fs::path find_in_folder(const fs::path& folder) {
+  for (const std::string stem : {"diffusion_pytorch_model", "model", "adapter_model"}) {
+    for (const char* suffix : {".safetensors", ".safetensors.index.json"}) {
+      if (fs::exists(folder / (stem + suffix))) return folder / (stem + suffix);
+    }
+  }
+  std::vector<std::string> indexes;
+  std::vector<std::string> files;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
+    const std::string name = entry.path().filename().string();
+    if (name.starts_with('.')) continue;
+    if (has_suffix(name, ".json") && name.find(".index.") != std::string::npos &&
+        name.find(".safetensors") != std::string::npos) {
+      indexes.push_back(name);
+    }
+    if (has_suffix(name, ".safetensors")) files.push_back(name);
+  }
+  std::vector<std::string>& found = indexes.empty() ? files : indexes;
+  std::ranges::sort(found);
+  TORCH_CHECK_VALUE(!found.empty(), "The folder ", folder.string(),
+                    " holds no safetensors file. For a pipeline, name a component's subfolder.");
+  TORCH_CHECK_VALUE(found.size() == 1, "The folder ", folder.string(),
+                    " holds several checkpoints: ", some_of(found), ". Name one.");
+  return folder / found.front();
+}
+
+}  // namespace
+
+Checkpoint::Shard::Shard(const fs::path& path)
+    : file(path), header(read_safetensors_header(file)), mapping(std::make_shared<Mapping>(file)) {}
+
+Checkpoint::Checkpoint(const fs::path& path)
+    : path_(fs::is_directory(path) ? find_in_folder(path) : path) {
+  if (has_suffix(path_, ".json")) {
+    open_shards(path_);
+    return;
+  }
+  const auto shard = std::make_shared<Shard>(path_);
+  metadata_ = shard->header.metadata;
+  for (const auto& [name, record] : shard->header.tensors) adopt(name, shard);
+}
+
+void Checkpoint::open_shards(const fs::path& index) {
+  const auto shard_names =
+      read_json(read_small_file(index), "The shard index " + index.string(), [](const Json& json) {
+        return json.at("weight_map").get<std::map<std::string, std::string>>();
+      });
+  std::map<std::string, std::shared_ptr<Shard>> shards;
+  for (const auto& [name, shard_name] : shard_names) {
+    std::shared_ptr<Shard>& shard = shards[shard_name];
+    if (!shard) {
+      TORCH_CHECK_VALUE(fs::path(shard_name).filename() == shard_name &&
+                            shard_name.find('\0') == std::string::npos,
+                        index.string(), " names the shard '", shard_name,
+                        "', which is not a file beside it.");
+      shard = std::make_shared<Shard>(index.parent_path() / shard_name);
+      metadata_.insert(shard->header.metadata.begin(), shard->header.metadata.end());
+    }
+    TORCH_CHECK_VALUE(shard->header.tensors.contains(name), index.string(), " puts ", name, " in ",
+                      shard_name, ", which does not hold it.");
+    adopt(name, shard);
+  }
+  // A scale that the index forgets still belongs to its weight.
+  for (const auto& [shard_name, shard] : shards) {
+    for (const auto& [name, record] : shard->header.tensors) adopt(name, shard);
+  }
+}
+
+void Checkpoint::adopt(const std::string& name, const std::shared_ptr<Shard>& shard) {
+  records_.emplace(name, shard->header.tensors.at(name));
+  shard_of_.emplace(name, shard);
+  shards_.insert(shard);
+}
+
+void Checkpoint::release_all_pages() const {
+  for (const auto& shard : shards_) shard->mapping->release_pages();
+}
+
+at::ScalarType Checkpoint::type_of(const std::string& name) const {
+  const TensorRecord& record = records_.at(name);
+  TORCH_CHECK_VALUE(record.type, "In ", path_.string(), ", ", name, " is ", record.type_name,
+                    ", which Flyweight does not read.");
+  return *record.type;
+}
+
+at::Tensor Checkpoint::read(const std::string& name) const {
+  const TensorRecord& record = records_.at(name);
+  at::Tensor tensor = kernel_output(record.shape, type_of(name));
+  shard_of_.at(name)->file.read(record.offset,
+                                {static_cast<std::byte*>(tensor.data_ptr()), tensor.nbytes()});
+  return tensor;
+}
+
+at::Tensor Checkpoint::map(const std::string& name) const {
+  const TensorRecord& record = records_.at(name);
+  const at::ScalarType type = type_of(name);
+  if (record.bytes == 0 || record.offset % c10::elementSize(type) != 0) return read(name);
+  return shard_of_.at(name)->mapping->tensor(record.offset, record.shape, type);
+}
+
+}  // namespace flyweight

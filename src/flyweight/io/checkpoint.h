@@ -1,0 +1,52 @@
+#pragma once
+
+#include <memory>
+#include <set>
+
+#include "flyweight/io/mapping.h"
+#include "flyweight/io/safetensors.h"
+
+namespace flyweight {
+
+/// The tensors of one safetensors file or of a set of shards. Opening reads only headers.
+class Checkpoint {
+ public:
+  /// `path` is a file, a shard index, or a folder that holds one of them.
+  explicit Checkpoint(const std::filesystem::path& path);
+
+  [[nodiscard]] const std::filesystem::path& path() const { return path_; }
+  [[nodiscard]] const Metadata& metadata() const { return metadata_; }
+  [[nodiscard]] const std::map<std::string, TensorRecord>& records() const { return records_; }
+
+  /// Throws for a type that torch lacks.
+  [[nodiscard]] at::ScalarType type_of(const std::string& name) const;
+
+  /// A tensor in memory of its own, read in one request.
+  [[nodiscard]] at::Tensor read(const std::string& name) const;
+
+  /// A read-only view of the file; or a copy, if the data is not aligned to its element size.
+  [[nodiscard]] at::Tensor map(const std::string& name) const;
+
+  /// Takes every page that has been read through `map` out of the process's memory.
+  void release_all_pages() const;
+
+ private:
+  struct Shard {
+    explicit Shard(const std::filesystem::path& path);
+
+    InputFile file;
+    SafetensorsHeader header;
+    std::shared_ptr<Mapping> mapping;
+  };
+
+  void open_shards(const std::filesystem::path& index);
+  void adopt(const std::string& name, const std::shared_ptr<Shard>& shard);
+
+  std::filesystem::path path_;
+  Metadata metadata_;
+  std::map<std::string, TensorRecord> records_;
+  std::map<std::string, std::shared_ptr<Shard>> shard_of_;
+  std::set<std::shared_ptr<Shard>> shards_;
+};
+
+}  // namespace flyweight

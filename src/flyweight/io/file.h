@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <span>
+#include <string>
+
+namespace flyweight {
+
+// Failures of the system are thrown as std::filesystem::filesystem_error, with the path.
+
+/// An open regular file.
+class InputFile {
+ public:
+  explicit InputFile(std::filesystem::path path);
+  ~InputFile();
+  InputFile(const InputFile&) = delete;
+  InputFile& operator=(const InputFile&) = delete;
+
+  [[nodiscard]] const std::filesystem::path& path() const { return path_; }
+  [[nodiscard]] std::int64_t size_bytes() const { return size_bytes_; }
+  [[nodiscard]] int descriptor() const { return descriptor_; }
+
+  void read(std::int64_t offset, std::span<std::byte> target) const;
+  [[nodiscard]] std::string read_text(std::int64_t offset, std::int64_t bytes) const;
+
+ private:
+  std::filesystem::path path_;
+  int descriptor_;
+  std::int64_t size_bytes_ = 0;
+};
+
+/// A file that takes the place of `path` only when committed, so that a failure leaves the old one
+/// as it was, and mappings of the old one stay valid.
+class ReplacementFile {
+ public:
+  explicit ReplacementFile(std::filesystem::path path);
+  ~ReplacementFile();
+  ReplacementFile(const ReplacementFile&) = delete;
+  ReplacementFile& operator=(const ReplacementFile&) = delete;
+
+  void write(std::int64_t offset, std::span<const std::byte> data);
+  void commit();
+
+ private:
+  std::filesystem::path path_;
+  std::filesystem::path temporary_;
+  int descriptor_ = -1;
+};
+
+[[noreturn]] void throw_file_error(const std::filesystem::path& path, int error_number);
+
+}  // namespace flyweight

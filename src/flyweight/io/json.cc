@@ -1,0 +1,24 @@
+#include "flyweight/io/json.h"
+
+#include <c10/util/Exception.h>
+
+#include "flyweight/io/file.h"
+
+namespace flyweight {
+
+std::string read_small_file(const std::filesystem::path& path) {
+  constexpr std::int64_t kMostBytes = 100'000'000;
+  const InputFile file(path);
+  TORCH_CHECK_VALUE(file.size_bytes() <= kMostBytes, path.string(), " has ", file.size_bytes(),
+                    " bytes, which is too many for a JSON file: the limit is ", kMostBytes, ".");
+  return file.read_text(0, file.size_bytes());
+}
+
+void throw_malformed(std::string_view what, const Json::exception& error) {
+  constexpr std::size_t kMostCharacters = 200;  // the message can quote a whole token
+  std::string_view detail = error.what();
+  detail = detail.substr(detail.find("] ") + 2, kMostCharacters);
+  C10_THROW_ERROR(ValueError, c10::str(what, " is malformed: ", detail));
+}
+
+}  // namespace flyweight

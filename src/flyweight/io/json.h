@@ -1,0 +1,27 @@
+#pragma once
+
+#include <filesystem>
+#include <nlohmann/json.hpp>
+#include <string_view>
+
+namespace flyweight {
+
+using Json = nlohmann::json;
+
+/// The text of a configuration or index file.
+std::string read_small_file(const std::filesystem::path& path);
+
+[[noreturn]] void throw_malformed(std::string_view what, const Json::exception& error);
+
+/// Calls `read` with the parsed text. Bad syntax, and a member that is missing or has the wrong
+/// type, become a ValueError that starts with `what`.
+template <class JsonType = Json, class Read>
+auto read_json(std::string_view text, std::string_view what, const Read& read) {
+  try {
+    return read(JsonType::parse(text));
+  } catch (const Json::exception& error) {
+    throw_malformed(what, error);
+  }
+}
+
+}  // namespace flyweight

@@ -1,0 +1,94 @@
+#include "flyweight/io/naming/architecture.h"
+
+#include <algorithm>
+
+namespace flyweight {
+namespace {
+
+/// Denoisers come first, since their files and adapters often hold text encoders too.
+const std::vector<Architecture>& architectures() {
+  static const std::vector<Architecture> rows{
+      {"FLUX.1",
+       "BFL",
+       {"double_blocks_", "single_blocks_"},
+       {"single_transformer_blocks_", "context_embedder", "_attn_add_q_proj"},
+       flux_table},
+      {"SD or SDXL UNet",
+       "SGM",
+       {"input_blocks_", "output_blocks_", "middle_block_"},
+       {"_attentions_0_transformer_blocks_", "_time_emb_proj"},
+       unet_table},
+      {"Wan",
+       "original",
+       {"blocks_0_cross_attn_", "blocks_0_self_attn_", "head_modulation"},
+       {"condition_embedder_", "blocks_0_ffn_net_", "blocks_0_attn1_to_"},
+       wan_table},
+      {"T5", "", {}, {"_SelfAttention_", "_DenseReluDense_"}, nullptr},
+      {"CLIP",
+       "OpenCLIP",
+       {"transformer_resblocks_"},
+       {"encoder_layers_0_self_attn_q_proj", "encoder_layers_0_mlp_fc1"},
+       clip_table},
+  };
+  return rows;
+}
+
+}  // namespace
+
+std::string Recognition::describe() const {
+  if (architecture == nullptr) return "an unknown architecture";
+  const std::string name(architecture->name);
+  if (architecture->original_naming.empty()) return name;
+  return name + " (" + std::string(diffusers_naming ? "diffusers" : architecture->original_naming) +
+         " names)";
+}
+
+Recognition recognise_architecture(const LayerNames& layers) {
+  std::string all;
+  for (const std::string& layer : layers) all += flatten_name(layer) + '\n';
+  const auto appears = [&](std::string_view sign) { return all.find(sign) != std::string::npos; };
+  for (const Architecture& architecture : architectures()) {
+    if (std::ranges::any_of(architecture.original_signs, appears)) return {&architecture, false};
+    if (std::ranges::any_of(architecture.diffusers_signs, appears)) return {&architecture, true};
+  }
+  return {};
+}
+
+std::string flatten_name(std::string name) {
+  std::ranges::replace(name, '.', '_');
+  return name;
+}
+
+std::vector<std::string> names_under(const LayerNames& layers, const std::string& prefix) {
+  std::vector<std::string> names;
+  for (auto name = layers.lower_bound(prefix); name != layers.end() && name->starts_with(prefix);
+       ++name) {
+    names.push_back(name->substr(prefix.size()));
+  }
+  return names;
+}
+
+void add_rows(std::vector<Correspondence>& table, const std::string& original_prefix,
+              const std::string& diffusers_prefix, std::span<const Correspondence> rows) {
+  for (Correspondence row : rows) {
+    row.original.insert(0, original_prefix);
+    for (std::string& name : row.diffusers) name.insert(0, diffusers_prefix);
+    table.push_back(std::move(row));
+  }
+}
+
+void add_blocks(std::vector<Correspondence>& table, const LayerNames& layers,
+                const std::string& original_prefix, const std::string& diffusers_prefix,
+                std::span<const Correspondence> rows) {
+  std::set<std::string> numbers;  // each with its dot
+  for (const std::string& prefix : {original_prefix, diffusers_prefix}) {
+    for (const std::string& rest : names_under(layers, prefix)) {
+      numbers.insert(rest.substr(0, rest.find('.') + 1));
+    }
+  }
+  for (const std::string& number : numbers) {
+    add_rows(table, original_prefix + number, diffusers_prefix + number, rows);
+  }
+}
+
+}  // namespace flyweight

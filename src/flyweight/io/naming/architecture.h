@@ -1,0 +1,63 @@
+// One table per architecture says how its original naming and diffusers' correspond.
+#pragma once
+
+#include <set>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace flyweight {
+
+/// One layer, or one bare parameter, under both namings.
+struct Correspondence {
+  std::string original;
+  /// Several if the original is their rows stacked in this order. All but the last are square.
+  std::vector<std::string> diffusers;
+  bool swapped_halves = false;  ///< the two halves of the rows trade places
+};
+
+using LayerNames = std::set<std::string>;
+
+struct Architecture {
+  std::string_view name;
+  std::string_view original_naming;
+  /// Parts of layer names, with dots as underscores, that only this architecture has.
+  std::vector<std::string_view> original_signs;
+  std::vector<std::string_view> diffusers_signs;
+  /// The table for a model with these layers, in either naming. It may list layers beyond them.
+  std::vector<Correspondence> (*table)(const LayerNames& layers);
+};
+
+struct Recognition {
+  const Architecture* architecture = nullptr;  ///< null if unknown
+  bool diffusers_naming = false;
+
+  /// "FLUX.1 (BFL names)".
+  [[nodiscard]] std::string describe() const;
+};
+
+/// Names may be dotted or flattened, and may have prefixes.
+Recognition recognise_architecture(const LayerNames& layers);
+
+/// Dots become underscores, as in kohya's files.
+std::string flatten_name(std::string name);
+
+/// Appends `rows` under a pair of prefixes.
+void add_rows(std::vector<Correspondence>& table, const std::string& original_prefix,
+              const std::string& diffusers_prefix, std::span<const Correspondence> rows);
+
+/// Appends `rows` for each numbered block that `layers` has under either prefix.
+void add_blocks(std::vector<Correspondence>& table, const LayerNames& layers,
+                const std::string& original_prefix, const std::string& diffusers_prefix,
+                std::span<const Correspondence> rows);
+
+/// What follows `prefix` in each layer name that has it.
+std::vector<std::string> names_under(const LayerNames& layers, const std::string& prefix);
+
+std::vector<Correspondence> flux_table(const LayerNames& layers);
+std::vector<Correspondence> wan_table(const LayerNames& layers);
+std::vector<Correspondence> unet_table(const LayerNames& layers);
+std::vector<Correspondence> clip_table(const LayerNames& layers);
+
+}  // namespace flyweight

@@ -1,0 +1,26 @@
+// Small helpers for tensor names and for messages about them.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace flyweight {
+
+/// ASCII letters only.
+std::string lower_case(std::string text);
+
+/// "a, b, c and 7 more".
+std::string some_of(std::span<const std::string> names);
+
+/// "1.5 GiB".
+std::string size_text(double bytes);
+
+/// `text` without `prefix`, or nullopt if it starts otherwise.
+std::optional<std::string> without_prefix(std::string_view text, std::string_view prefix);
+
+/// `text` without `suffix`, or nullopt if it ends otherwise.
+std::optional<std::string> without_suffix(std::string_view text, std::string_view suffix);
+
+}  // namespace flyweight

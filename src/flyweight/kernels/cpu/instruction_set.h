@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace flyweight::kernels {
+
+/// One compiled form of the CPU kernels.
+struct InstructionSet {
+  std::int64_t highway_target = 0;
+  /// Trade a third of the int16 multiplications for additions. The results are the same bits.
+  bool winograd = false;
+
+  [[nodiscard]] std::string name() const;
+};
+
+/// Every form that this processor can run, the fastest first.
+const std::vector<InstructionSet>& available_instruction_sets();
+
+const InstructionSet& current_instruction_set();
+
+/// For tests and benchmarks. No kernel may be running.
+void use_instruction_set(const InstructionSet& set);
+
+}  // namespace flyweight::kernels

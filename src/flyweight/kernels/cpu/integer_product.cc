@@ -1,0 +1,202 @@
+// Divides an int16 product among threads and caches.
+
+#include "flyweight/kernels/cpu/integer_product.h"
+
+#include <algorithm>
+#include <atomic>
+
+#include "flyweight/kernels/cpu/instruction_set.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "flyweight/kernels/cpu/integer_product.cc"
+#include <hwy/foreach_target.h>
+
+#include "flyweight/kernels/cpu/integer_tile-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace flyweight::kernels::HWY_NAMESPACE {
+
+using IntegerSum = SumOfProducts<IntegerProduct::Input>;
+
+struct Range {
+  int64_t first, count;
+};
+
+/// Fetches the codes of the panel that comes next, a few rows for each tile of the present one.
+class PanelPrefetcher {
+ public:
+  PanelPrefetcher(const MatrixView& weight, int64_t first_row, int64_t block)
+      : weight_(weight), row_(first_row), end_row_(std::min(first_row + kPanelRows, weight.rows)) {
+    with_codec(weight.encoding, [&]<class Codec>(Codec) {
+      first_byte_ = block * kBlockValues * Codec::kBytes;
+      end_byte_ = std::min((block + 1) * kBlockValues, weight.columns) * Codec::kBytes;
+    });
+  }
+
+  void advance(int64_t rows) {
+    for (const int64_t end = std::min(row_ + rows, end_row_); row_ < end; ++row_) {
+      const std::byte* data = weight_.row(row_);
+      for (int64_t byte = first_byte_; byte < end_byte_ + 63; byte += 64) {
+        __builtin_prefetch(data + byte, 0, 2);
+      }
+    }
+  }
+
+ private:
+  const MatrixView& weight_;
+  int64_t row_, end_row_;
+  int64_t first_byte_ = 0, end_byte_ = 0;
+};
+
+HWY_INLINE void add_outliers(const IntegerProduct::Outlier* outliers, int count,
+                             const WeightPanel& panel, int64_t vectors, PanelSums& sums) {
+  for (int64_t lane = 0; lane < vectors * kLanes; lane += kLanes) {
+    Floats sum = hn::Load(F32(), sums + lane);
+    for (int i = 0; i < count; ++i) {
+      const Floats weights = hn::Load(F32(), panel.exact[outliers[i].column] + lane);
+      sum = hn::MulAdd(splat(outliers[i].value), weights, sum);
+    }
+    hn::Store(sum, F32(), sums + lane);
+  }
+}
+
+/// Adds one block of one panel of a term to `sums[token]`. False if it cannot be rounded.
+bool multiply_panel(const IntegerSum::Term& term, Range tokens, int64_t first_row, int64_t block,
+                    PanelPrefetcher next, bool winograd, WeightPanel& panel, PanelSums* sums) {
+  const IntegerProduct::Input& input = term.input;
+  const int64_t vectors = ceil_div(std::min(kPanelRows, term.weight.rows - first_row), kLanes);
+  const std::uint64_t* outlier_columns = input.outlier_columns + block * kColumnMaskWords;
+  bool usable = true;
+  with_codec(term.weight.encoding, [&]<class Codec>(Codec) {
+    for (int64_t lane = 0; usable && lane < vectors * kLanes; lane += kLanes) {
+      usable = pack_panel_vector<Codec>(term.weight, first_row + lane, block, outlier_columns, lane,
+                                        panel);
+    }
+  });
+  if (!usable) return false;
+
+  const bool has_outliers = std::any_of(outlier_columns, outlier_columns + kColumnMaskWords,
+                                        [](std::uint64_t bits) { return bits != 0; });
+  const int64_t values = std::min(kBlockValues, term.weight.columns - block * kBlockValues);
+  const int64_t word_count = round_up(values, kChunkValues) / 2;
+  const int64_t tiles = ceil_div(tokens.count, kTileTokens);
+  const int64_t rows_to_fetch = ceil_div(kPanelRows, tiles);
+  // Tiles differ in size by one token at most: a last tile of one or two would run at half speed.
+  const int64_t small_tile = tokens.count / tiles;
+  const int64_t large_tiles = tokens.count % tiles;
+  for (int64_t tile = 0, token = 0; tile < tiles; ++tile) {
+    const int64_t count = small_tile + (tile < large_tiles ? 1 : 0);
+    const int64_t slot = block * input.tokens + tokens.first + token;
+    next.advance(rows_to_fetch);
+    tile_function(count, vectors, winograd)(input.words + slot * kBlockWords, input.headers + slot,
+                                            panel, word_count, sums + token);
+    for (int64_t t = 0; has_outliers && t < count; ++t) {
+      if (const int outliers = input.headers[slot + t].outlier_count; outliers != 0) {
+        add_outliers(input.outliers + (slot + t) * IntegerProduct::kMostOutliers, outliers, panel,
+                     vectors, sums[token + t]);
+      }
+    }
+    token += count;
+  }
+  return true;
+}
+
+/// Computes one rectangle of the output in `sums[panel][token]`, and stores it.
+bool multiply_rectangle(const IntegerSum& sum, Range tokens, Range panels, bool winograd,
+                        WeightPanel& panel, PanelSums* sums) {
+  const int64_t columns = sum.output.columns;
+  const auto first_column = [&](int64_t p) { return (panels.first + p) * kPanelRows; };
+  for (int64_t p = 0; p < panels.count; ++p) {
+    PanelSums bias = {};
+    if (sum.bias != nullptr) {
+      std::copy_n(sum.bias + first_column(p), std::min(kPanelRows, columns - first_column(p)),
+                  bias);
+    }
+    for (int64_t token = 0; token < tokens.count; ++token) {
+      for (int64_t lane = 0; lane < kPanelRows; lane += kLanes) {
+        hn::Store(hn::LoadU(F32(), bias + lane), F32(), sums[p * tokens.count + token] + lane);
+      }
+    }
+  }
+
+  for (const IntegerSum::Term& term : sum.terms) {
+    for (int64_t block = 0; block * kBlockValues < term.weight.columns; ++block) {
+      for (int64_t p = 0; p < panels.count; ++p) {
+        const bool last = p + 1 == panels.count;
+        const PanelPrefetcher next(term.weight, first_column(last ? 0 : p + 1),
+                                   last ? block + 1 : block);
+        if (!multiply_panel(term, tokens, first_column(p), block, next, winograd, panel,
+                            sums + p * tokens.count)) {
+          return false;
+        }
+      }
+    }
+  }
+
+  with_codec(sum.output.encoding, [&]<class Codec>(Codec) {
+    for (int64_t token = 0; token < tokens.count; ++token) {
+      std::byte* row = sum.output.row(tokens.first + token);
+      for (int64_t p = 0; p < panels.count; ++p) {
+        for (int64_t lane = 0; lane < kPanelRows; lane += kLanes) {
+          store_within<Codec>(hn::Load(F32(), sums[p * tokens.count + token] + lane), row,
+                              first_column(p) + lane, columns);
+        }
+      }
+    }
+  });
+  return true;
+}
+
+bool multiply_integers(const IntegerSum& sum, const ThreadPool& pool) {
+  constexpr int64_t kProductsPerThread = 1 << 20;
+  constexpr int64_t kTasksPerThread = 8;
+  constexpr int64_t kMostRectangleColumns = 192;
+  constexpr int64_t kLeastRectangleTokens = 64;
+  const int64_t tokens = sum.output.rows;
+  const int64_t panels = ceil_div(sum.output.columns, kPanelRows);
+  const ThreadPool threads =
+      pool.sized_for(tokens * sum.output.columns * sum.total_width(), kProductsPerThread);
+
+  // Tall rectangles decode each weight once. Tokens are divided only if panels are too few to
+  // keep every thread busy.
+  const int64_t run_panels = std::clamp<int64_t>(panels / (threads.size * kTasksPerThread), 1,
+                                                 kMostRectangleColumns / kPanelRows);
+  const int64_t across = ceil_div(panels, run_panels);
+  const int64_t wanted_down = across >= 4 * threads.size || across % threads.size == 0
+                                  ? 1
+                                  : ceil_div(std::min<int64_t>(4, across) * threads.size, across);
+  const int64_t run_tokens =
+      std::max(ceil_div(tokens, wanted_down), std::min(tokens, kLeastRectangleTokens));
+  const int64_t down = ceil_div(tokens, run_tokens);
+
+  Scratch scratch;
+  auto* weight_panels = scratch.take<WeightPanel>(threads.size);
+  auto* sums = scratch.take<PanelSums>(threads.size * run_panels * run_tokens);
+  const bool winograd = current_instruction_set().winograd;
+  std::atomic<bool> usable = true;
+  threads.for_each(across * down, [&](int64_t task, int worker) {
+    const int64_t token = task % down * run_tokens;
+    const int64_t panel = task / down * run_panels;
+    if (!multiply_rectangle(sum, {token, std::min(run_tokens, tokens - token)},
+                            {panel, std::min(run_panels, panels - panel)}, winograd,
+                            weight_panels[worker], sums + worker * run_panels * run_tokens)) {
+      usable = false;
+    }
+  });
+  return usable;
+}
+
+}  // namespace flyweight::kernels::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace flyweight::kernels {
+
+HWY_EXPORT(multiply_integers);
+
+bool IntegerProduct::multiply(const SumOfProducts<Input>& sum, const ThreadPool& pool) {
+  return HWY_DYNAMIC_DISPATCH(multiply_integers)(sum, pool);
+}
+
+}  // namespace flyweight::kernels
+#endif

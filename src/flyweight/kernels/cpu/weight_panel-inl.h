@@ -1,0 +1,118 @@
+// Decodes a few weight rows by one block into the int16 layout that tiles read.
+
+#if defined(FLYWEIGHT_WEIGHT_PANEL_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef FLYWEIGHT_WEIGHT_PANEL_INL_H
+#undef FLYWEIGHT_WEIGHT_PANEL_INL_H
+#else
+#define FLYWEIGHT_WEIGHT_PANEL_INL_H
+#endif
+
+#include <algorithm>
+#include <bit>
+
+#include "flyweight/kernels/cpu/int16_block-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace flyweight::kernels::HWY_NAMESPACE {
+
+constexpr int kPanelVectors = kLanes == 16 ? 3 : 2;
+constexpr int64_t kPanelRows = kPanelVectors * kLanes;
+
+/// Transposed, so that a vector holds one word of kLanes weight rows. The words stay in the
+/// first-level cache while every token passes.
+struct alignas(64) WeightPanel {
+  std::int32_t words[kBlockWords][kPanelRows];
+  float scales[kPanelRows];
+  std::int32_t self_products[kPanelRows];
+  float exact[kBlockValues][kPanelRows];  ///< filled only for columns that have outliers
+};
+
+/// Moves element (i, j) of a square of vectors to (j, i).
+HWY_INLINE void transpose(Ints (&square)[kLanes]) {
+  HWY_UNROLL(4)
+  for (int64_t pass = 1; pass < kLanes; pass *= 2) {
+    Ints next[kLanes];
+    HWY_UNROLL(8)
+    for (int64_t i = 0; i < kLanes / 2; ++i) {
+      next[i] = hn::ConcatEven(I32(), square[2 * i + 1], square[2 * i]);
+      next[i + kLanes / 2] = hn::ConcatOdd(I32(), square[2 * i + 1], square[2 * i]);
+    }
+    HWY_UNROLL(16)
+    for (int64_t i = 0; i < kLanes; ++i) square[i] = next[i];
+  }
+}
+
+/// Lane i of the result combines all the lanes of `rows[i]`.
+HWY_INLINE Magnitudes reduce_each(Magnitudes (&rows)[kLanes]) {
+  HWY_UNROLL(4)
+  for (int64_t count = kLanes / 2; count > 0; count /= 2) {
+    HWY_UNROLL(8)
+    for (int64_t i = 0; i < count; ++i) {
+      const Magnitudes& a = rows[2 * i];
+      const Magnitudes& b = rows[2 * i + 1];
+      rows[i] = {
+          hn::Max(hn::ConcatEven(F32(), b.peak, a.peak), hn::ConcatOdd(F32(), b.peak, a.peak)),
+          hn::Add(hn::ConcatEven(F32(), b.energy, a.energy),
+                  hn::ConcatOdd(F32(), b.energy, a.energy))};
+    }
+  }
+  return rows[0];
+}
+
+/// Fills lanes `lane` to `lane + kLanes` of the panel from the weight rows that start at
+/// `first_row`. Returns false if they cannot be rounded.
+template <class Codec>
+HWY_NOINLINE bool pack_panel_vector(const MatrixView& weight, int64_t first_row, int64_t block,
+                                    const std::uint64_t* outlier_columns, int64_t lane,
+                                    WeightPanel& panel) {
+  const int64_t first = block * kBlockValues;
+  const int64_t count = std::min(kBlockValues, weight.columns - first);
+  HWY_ALIGN float values[kLanes][kBlockValues + kLanes];  // padded against cache-set conflicts
+  HWY_ALIGN float gains[kLanes];
+  Magnitudes magnitudes[kLanes];
+  for (int64_t r = 0; r < kLanes; ++r) {
+    const int64_t row = std::min(first_row + r, weight.rows - 1);  // past the end, repeat the last
+    magnitudes[r] = decode_block<Codec>(weight.row(row), first, count, values[r]);
+    gains[r] = weight.scale(row) * Codec::kGain;
+  }
+  const Floats steps = int16_step(reduce_each(magnitudes));
+  if (!hn::AllFalse(I32(), is_nan(steps))) return false;
+  hn::Store(hn::Mul(steps, hn::Load(F32(), gains)), F32(), panel.scales + lane);
+  HWY_ALIGN float inverse_steps[kLanes];
+  hn::Store(hn::Div(splat(1.0F), steps), F32(), inverse_steps);
+
+  Ints self_products[2] = {splat(0), splat(0)};
+  for (int64_t offset = 0; offset < count; offset += kChunkValues) {
+    Ints square[kLanes];
+    HWY_UNROLL(16)
+    for (int64_t r = 0; r < kLanes; ++r) {
+      square[r] = round_to_words(values[r] + offset, splat(inverse_steps[r]));
+    }
+    transpose(square);
+    HWY_UNROLL(16)
+    for (int64_t w = 0; w < kLanes; ++w) {
+      hn::Store(square[w], I32(), panel.words[offset / 2 + w] + lane);
+    }
+    HWY_UNROLL(8)
+    for (int64_t w = 0; w < kLanes / 2; ++w) {
+      self_products[w % 2] =
+          add_pair_products(self_products[w % 2], square[2 * w], square[2 * w + 1]);
+    }
+  }
+  hn::Store(hn::Add(self_products[0], self_products[1]), I32(), panel.self_products + lane);
+
+  for (int64_t word = 0; word < kColumnMaskWords; ++word) {
+    for (std::uint64_t bits = outlier_columns[word]; bits != 0; bits &= bits - 1) {
+      const int64_t column = word * 64 + std::countr_zero(bits);
+      for (int64_t r = 0; r < kLanes; ++r) {
+        panel.exact[column][lane + r] = values[r][column] * gains[r];
+      }
+    }
+  }
+  return true;
+}
+
+}  // namespace flyweight::kernels::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

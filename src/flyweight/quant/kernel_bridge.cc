@@ -1,0 +1,55 @@
+#include "flyweight/quant/kernel_bridge.h"
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/Parallel.h>
+#include <torch/csrc/stable/c/shim.h>
+
+#include "flyweight/kernels/cpu/scratch.h"
+#include "flyweight/quant/format.h"
+
+namespace flyweight {
+namespace {
+
+using Work = std::function<void(int)>;
+
+// at::parallel_for is a template that is serial unless this file links an OpenMP of its own.
+void run_in_torch(int workers, const Work& work) {
+  const auto run_range = [](std::int64_t begin, std::int64_t end, void* context) {
+    for (std::int64_t worker = begin; worker < end; ++worker) {
+      (*static_cast<const Work*>(context))(static_cast<int>(worker));
+    }
+  };
+  TORCH_CHECK(torch_parallel_for(0, workers, 1, run_range, const_cast<Work*>(&work)) == 0,
+              "A CPU kernel failed in torch's thread pool.");
+}
+
+std::optional<kernels::Encoding> encoding_of(const at::Tensor& tensor) {
+  const std::optional<Format> format = format_of(tensor.scalar_type());
+  return format ? traits(*format).encoding : std::nullopt;
+}
+
+}  // namespace
+
+kernels::ThreadPool torch_threads() { return {at::get_num_threads(), run_in_torch}; }
+
+bool kernels_can_read(const at::Tensor& tensor) {
+  return tensor.is_cpu() && encoding_of(tensor).has_value();
+}
+
+kernels::MutableMatrix as_matrix(const at::Tensor& codes, const at::Tensor& scales) {
+  return {static_cast<std::byte*>(codes.data_ptr()),
+          encoding_of(codes).value(),
+          row_count(codes.sizes()),
+          column_count(codes.sizes()),
+          codes.dim() == 0 ? 0 : codes.stride(0) * codes.element_size(),
+          scales.defined() ? scales.const_data_ptr<float>() : nullptr,
+          scales.defined() && scales.dim() > 0 ? 1 : 0};
+}
+
+at::Tensor kernel_output(at::IntArrayRef shape, at::ScalarType type) {
+  at::Tensor output = at::detail::empty_cpu(shape, type);
+  kernels::prefer_huge_pages(output.data_ptr(), output.nbytes());
+  return output;
+}
+
+}  // namespace flyweight

@@ -1,0 +1,116 @@
+#include "flyweight/quant/quantize.h"
+
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+
+#include "flyweight/kernels/cpu/convert.h"
+#include "flyweight/quant/kernel_bridge.h"
+
+namespace flyweight {
+namespace {
+
+std::vector<kernels::RowExtent> measure_rows(const Weight& weight) {
+  std::vector<kernels::RowExtent> extents(row_count(weight.shape()));
+  kernels::measure_rows(as_matrix(weight.codes(), weight.scales()).view(), extents.data(),
+                        torch_threads());
+  return extents;
+}
+
+/// `peaks` and `has_nan` have a value for each row.
+at::Tensor scales_from_peaks(at::Tensor peaks, at::Tensor has_nan, Quantization target,
+                             double for_zeros) {
+  if (target.scaling == Scaling::kTensor) {
+    peaks = peaks.numel() == 0 ? peaks.new_zeros({}) : peaks.amax();
+    has_nan = has_nan.any();
+  }
+  at::Tensor scales = peaks.div(traits(target.format).largest_code).clamp(FLT_MIN, FLT_MAX);
+  scales.masked_fill_(peaks.eq(0), for_zeros);
+  // INT8 has no code for NaN, and a damaged weight must not come out looking sound.
+  if (target.format == Format::kInt8) scales.masked_fill_(has_nan, NAN);
+  return scales;
+}
+
+}  // namespace
+
+Quantization::Quantization(Format format, std::optional<Scaling> scaling)
+    : format(format), scaling(scaling.value_or(traits(format).default_scaling)) {
+  TORCH_CHECK_VALUE(traits(format).quantized() || this->scaling == Scaling::kNone,
+                    traits(format).name, " takes no scale. Only 8-bit formats do.");
+  TORCH_CHECK_VALUE(format != Format::kInt8 || this->scaling != Scaling::kNone,
+                    "int8 needs a scale. Use row or tensor.");
+}
+
+Weight quantize(const Weight& source, Quantization target) {
+  if (source.format() == target.format && source.scaling() == target.scaling) return source;
+  return encode(source, target.format, choose_scales(source, target));
+}
+
+at::Tensor choose_scales(const Weight& source, Quantization target, double for_zeros) {
+  if (target.scaling == Scaling::kNone) return {};
+  if (!kernels_can_read(source.codes())) return choose_scales_with_aten(source, target, for_zeros);
+  const std::vector<kernels::RowExtent> extents = measure_rows(source);
+  const at::Tensor peaks = kernel_output({std::ssize(extents)}, at::kFloat);
+  const at::Tensor has_nan = kernel_output(peaks.sizes(), at::kBool);
+  std::ranges::transform(extents, peaks.data_ptr<float>(), &kernels::RowExtent::finite_peak);
+  std::ranges::transform(extents, has_nan.data_ptr<bool>(), &kernels::RowExtent::has_nan);
+  return scales_from_peaks(peaks, has_nan, target, for_zeros);
+}
+
+bool is_finite(const Weight& weight) {
+  if (!kernels_can_read(weight.codes()))
+    return weight.decode(at::kDouble).isfinite().all().item<bool>();
+  return std::ranges::none_of(measure_rows(weight), [](const kernels::RowExtent& row) {
+    return row.has_nan || row.has_infinity;
+  });
+}
+
+Weight encode(const Weight& source, Format format, const at::Tensor& scales) {
+  if (!kernels_can_read(source.codes()) || !traits(format).encoding) {
+    return encode_with_aten(source, format, scales);
+  }
+  Weight result(kernel_output(source.shape(), traits(format).code_type), scales);
+  kernels::convert(as_matrix(source.codes(), source.scales()).view(),
+                   as_matrix(result.codes(), result.scales()), torch_threads(),
+                   kernels::Overflow::kSaturate);
+  return result;
+}
+
+Weight store_like(const Weight& values, const Weight& like) {
+  const Weight source = values.to(like.device());
+  if (source.format() == like.format() && traits(like.format()).quantized()) {
+    return Weight(source.codes().clone(), source.scales());
+  }
+  if (!traits(like.format()).quantized()) return encode(source, like.format(), {});
+  if (!like.device().is_meta()) {
+    // Values that were read from this weight come back as the same codes.
+    Weight same_grid = encode(source, like.format(), like.scales());
+    if (source.is_plain(source.codes().scalar_type()) &&
+        same_grid.decode(source.codes().scalar_type()).equal(source.codes())) {
+      return same_grid;
+    }
+  }
+  const Scaling scaling = like.scaling() == Scaling::kNone ? Scaling::kTensor : like.scaling();
+  return quantize(source, Quantization(like.format(), scaling));
+}
+
+at::Tensor choose_scales_with_aten(const Weight& source, Quantization target, double for_zeros) {
+  const std::int64_t rows = row_count(source.shape());
+  const std::int64_t columns = column_count(source.shape());
+  const at::Tensor values = decode_with_aten(source, at::kFloat).view({rows, columns});
+  const at::Tensor has_nan = values.isnan().any(1);
+  const at::Tensor peaks =
+      columns == 0 ? values.new_zeros({rows}) : values.abs_().nan_to_num_(0, 0).amax(1);
+  return scales_from_peaks(peaks, has_nan, target, for_zeros);
+}
+
+Weight encode_with_aten(const Weight& source, Format format, const at::Tensor& scales) {
+  at::Tensor values = decode_with_aten(source, format == Format::kF64 ? at::kDouble : at::kFloat);
+  if (scales.defined()) values.div_(along_rows(scales, values.dim()));
+  // Whether a cast saturates depends on the type and on torch's version.
+  values.clamp_(-traits(format).largest_code, traits(format).largest_code);
+  if (format == Format::kInt8) values.round_().nan_to_num_(0);
+  return Weight(values.to(traits(format).code_type), scales);
+}
+
+}  // namespace flyweight

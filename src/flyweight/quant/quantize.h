@@ -1,0 +1,41 @@
+#pragma once
+
+#include <optional>
+
+#include "flyweight/quant/weight.h"
+
+namespace flyweight {
+
+/// A format and how to scale it.
+struct Quantization {
+  /// Without `scaling`, FP8 gets one scale, which ComfyUI reads, and INT8 one a row.
+  explicit Quantization(Format format, std::optional<Scaling> scaling = std::nullopt);
+
+  bool operator==(const Quantization&) const = default;
+
+  Format format;
+  Scaling scaling;
+};
+
+/// `source` rounded to nearest, or `source` itself if it is stored that way already. Values past
+/// the format's range, infinity included, saturate. NaN stays NaN; in INT8 it takes the scale.
+Weight quantize(const Weight& source, Quantization target);
+
+/// The scales that map the largest finite magnitude of `source` to the largest code. Where all
+/// values are zero any scale would do, and it is `for_zeros`.
+at::Tensor choose_scales(const Weight& source, Quantization target, double for_zeros = 1);
+
+/// `source` rounded to nearest on the grid of `format` times `scales`.
+Weight encode(const Weight& source, Format format, const at::Tensor& scales);
+
+/// `values` in the format of `like`: with its scales if that loses nothing, else with new ones.
+Weight store_like(const Weight& values, const Weight& like);
+
+/// Whether no value is NaN or infinite.
+bool is_finite(const Weight& weight);
+
+/// The same steps in ATen calls: the path for every device but the CPU.
+at::Tensor choose_scales_with_aten(const Weight& source, Quantization target, double for_zeros = 1);
+Weight encode_with_aten(const Weight& source, Format format, const at::Tensor& scales);
+
+}  // namespace flyweight

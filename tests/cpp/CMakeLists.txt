@@ -1,0 +1,7 @@
+file(GLOB sources CONFIGURE_DEPENDS *.cc)
+add_executable(flyweight_tests ${sources})
+target_link_libraries(flyweight_tests PRIVATE flyweight GTest::gtest_main)
+target_precompile_headers(flyweight_tests PRIVATE <ATen/core/Tensor.h> <gtest/gtest.h>)
+target_compile_options(flyweight_tests PRIVATE $<$<CONFIG:Release>:-O1>)
+set_target_properties(flyweight_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
+add_test(NAME flyweight_tests COMMAND flyweight_tests)

@@ -1,0 +1,49 @@
+import os
+import subprocess
+
+import pytest
+import torch
+from hypothesis import settings
+
+from flyweight import _core
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def file(tmp_path):
+    return tmp_path / "model.safetensors"
+
+
+@pytest.fixture
+def compilations():
+    """A torch.compile back end that lists the graphs it is given."""
+
+    class Counter(list):
+        def __call__(self, graph, inputs):
+            self.append(graph)
+            return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+        __hash__ = object.__hash__
+        __eq__ = object.__eq__
+
+    torch._dynamo.reset()
+    return Counter()
+
+
+@pytest.fixture
+def command(capfd):
+    """Runs `flyweight` in this process, which spares each test the start of another."""
+
+    def run(*arguments):
+        capfd.readouterr()
+        status = _core.run_command([os.fsencode(str(argument)) for argument in arguments])
+        return subprocess.CompletedProcess(arguments, status, *capfd.readouterr())
+
+    return run
