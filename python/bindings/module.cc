@@ -2,6 +2,7 @@
 #include "cli/main.h"
 #include "flyweight/io/text.h"
 #include "flyweight/kernels/cpu/instruction_set.h"
+#include "flyweight/ops/attention.h"
 
 namespace flyweight::python {
 namespace {
@@ -33,6 +34,7 @@ PYBIND11_MODULE(_core, module) {
   bind_weights(module);
   bind_files(module);
   bind_adapters(module);
+  module.def("attention_on_cpu", attention_on_cpu, WithoutGil());
   module.def("instruction_set", [] { return kernels::current_instruction_set().name(); });
   module.def("size_text", size_text);
   module.def("some_of", [](const std::vector<std::string>& names) { return some_of(names); });

@@ -47,7 +47,7 @@ class AdapterSource:
             for key, value in source.items():
                 if not isinstance(key, str) or not isinstance(value, Tensor | int | float):
                     raise TypeError(
-                        f"An adapter's dict maps names to tensors, but {key!r} holds {type(value).__name__}."
+                        f"An adapter's dict holds tensors, but {key!r} is {type(value).__name__}."
                     )
             self._tensor_sets = [{key: torch.as_tensor(value) for key, value in source.items()}]
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from flyweight import _core
+from flyweight._attention import speed_up_attention
 from flyweight._core import LayerKind
 from flyweight._paths import as_path
 from flyweight._reports import AdapterWarning, StorageReport, describe_storage
@@ -73,17 +74,17 @@ def load(
 ) -> StorageReport:
     """Fills a model from a safetensors file, a shard index or a folder, or leaves it unchanged.
 
-    Layers' weights stay as the file stores them, and follow each input's type and device. `dtype`
-    is the compute type, by default the model's own. `cast_on_use` can name the layers that do so, by
-    class or by part of a name; the others get ordinary, trainable parameters. A missing tensor or an
-    unused scale is an error, and so are tensors left over, unless `strict` is false. With `mmap`,
-    the file must not be overwritten in place while the model lives.
+    Layers' weights stay as the file stores them, and follow each input's type and device.
+    `cast_on_use` can name the layers that do so, by class or by part of a name; the others get
+    ordinary, trainable parameters. `dtype` is the compute type, by default the model's own.
+    A missing tensor or an unused scale is an error, and so are tensors left over, unless `strict`
+    is false. With `mmap`, the file must not be overwritten in place while the model lives.
     """
     model = require_module(model, "fw.load")
     if dtype is not None and dtype not in _COMPUTE_TYPES:
         raise ValueError(
-            f"dtype is the compute type: torch.float32, bfloat16, float16 or float64, not {dtype!r}. "
-            "For 8-bit storage, use fw.quantize."
+            "dtype is the compute type: torch.float32, bfloat16, float16 or float64, "
+            f"not {dtype!r}. For 8-bit storage, use fw.quantize."
         )
     chosen = None if device is None else torch.empty(0, device=device).device
     selectors = [] if isinstance(cast_on_use, bool) else selectors_of(cast_on_use, "cast_on_use")
@@ -92,7 +93,8 @@ def load(
     for name, buffer in model.named_buffers():
         if buffer.is_meta and id(buffer) not in saved:
             raise ValueError(
-                f"The buffer {name} has no values, and no file holds it. Build the model under fw.empty()."
+                f"The buffer {name} has no values, and no file holds it. "
+                "Build the model under fw.empty()."
             )
 
     level = getattr(model, "base_model_prefix", "")
@@ -103,7 +105,8 @@ def load(
     if strict and unused:
         raise ValueError(
             f"{os.fspath(path)} has {len(unused)} tensors that this model has no place for: "
-            f"{_core.some_of(unused)}. Check the model's config, or pass strict=False to leave them out."
+            f"{_core.some_of(unused)}. Check the model's config, "
+            "or pass strict=False to leave them out."
         )
 
     sources = loader.sources
@@ -124,6 +127,7 @@ def load(
         slot.replace(loaded[source])
     if chosen is not None:
         model.to(chosen)  # the buffers that no file holds
+    speed_up_attention(slots)
     refresh_adapters(model)
     return describe_storage(model, {}, unused)
 
@@ -140,7 +144,8 @@ def save(
     changed = [slot for slot in adapted if live_weight(slot.tensor).merged]
     if len(changed) < len(adapted):
         warnings.warn(
-            "Live adapters are not saved with the weights. To include them, call merge() on fw.adapters(model) first.",
+            "Live adapters are not saved with the weights. "
+            "To include them, call merge() on fw.adapters(model) first.",
             AdapterWarning,
             stacklevel=2,
         )

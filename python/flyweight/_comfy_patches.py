@@ -24,10 +24,8 @@ def is_patch_table(source: Mapping[str, Any]) -> bool:
 
 
 def _tensors_of(key: str, entry: Sequence[Any]) -> dict[str, Tensor]:
-    strength, patch, base_strength, offset, function = (
-        *entry,
-        *(1.0, None, None)[len(entry) - 2 :],
-    )
+    defaults: list[Any] = [1.0, None, None]
+    strength, patch, base_strength, offset, function = [*entry, *defaults[len(entry) - 2 :]]
     if hasattr(patch, "weights"):
         kind, values = getattr(patch, "name", "lora"), patch.weights
     else:
@@ -39,7 +37,8 @@ def _tensors_of(key: str, entry: Sequence[Any]) -> dict[str, Tensor]:
         )
     if base_strength != 1 or function is not None or (offset is not None and offset[0] != 0):
         raise ValueError(
-            f"The patch on {key} scales the model, has a function or cuts columns, which Flyweight does not support."
+            f"The patch on {key} scales the model, has a function or cuts columns, "
+            "which Flyweight does not support."
         )
 
     named = dict(zip(suffixes, values, strict=False))

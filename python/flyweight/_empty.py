@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 def empty() -> Iterator[None]:
     """Modules built in this scope, by this thread, have parameters without memory or values.
 
-    Buffers are real, because no file holds tables such as rotary angles. Fill the model with `load`.
+    Buffers are real, because no file holds tables such as rotary angles. `load` fills the rest.
     """
     thread = threading.get_ident()
     placeholders = WeakIdKeyDictionary()  # so that a parameter registered twice stays tied
@@ -30,5 +30,5 @@ def empty() -> Iterator[None]:
         placeholder: nn.Parameter = placeholders[parameter]
         return placeholder
 
-    with register_module_parameter_registration_hook(to_placeholder):
+    with register_module_parameter_registration_hook(to_placeholder):  # type: ignore[arg-type]
         yield

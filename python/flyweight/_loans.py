@@ -90,7 +90,7 @@ def replace_unadapted(module: nn.Module, attribute: str, tensor: Tensor) -> None
 
 
 def settle(module: nn.Module, attribute: str) -> None:
-    """Brings a slot up to date with its edits: a new shape, or the parameter back if none is left."""
+    """Follows a change of edits: a new shape, or the parameter back if no edit is left."""
     if not is_on_loan(module, attribute):
         return
     stand_in = _stand_in(module, attribute)
@@ -119,6 +119,6 @@ def _caught_up(original: Tensor, cell: _core.WeightCell, dtype: torch.dtype) -> 
         live_weight(original).cell.store(weight, cell.requested)
     elif original.is_meta != weight.codes.is_meta:
         return nn.Parameter(weight.decode(dtype), original.requires_grad)
-    elif original.dtype != dtype or not torch._C._is_alias_of(original, weight.codes):
+    elif original.dtype != dtype or not original.is_set_to(weight.codes):
         original.data = weight.decode(dtype)
     return original

@@ -23,7 +23,7 @@ def as_path(path: PathLike) -> Path:
 
 
 def find_adapter(reference: PathLike, search_paths: Iterable[PathLike]) -> Path:
-    """Looks on disk, then in the folders given, then in the hub's cache, and only then downloads."""
+    """Looks on disk, in the folders given and in the hub's cache, and only then downloads."""
     path = as_path(reference)
     folders = [as_path(folder) for folder in search_paths]
     hub = _HUB_REFERENCE.fullmatch(reference) if isinstance(reference, str) else None
@@ -32,18 +32,15 @@ def find_adapter(reference: PathLike, search_paths: Iterable[PathLike]) -> Path:
         for spelling in (candidate, Path(f"{candidate}.safetensors")):
             if spelling.exists():
                 return spelling
-    # A mistyped local path must not be sent to a server, or fetch a stranger's file.
-    is_local = (
-        hub is None
-        or not hub["explicit"]
-        and (
-            hub["repo"].lower().endswith(".safetensors")
-            or any((folder / path.parts[0]).is_dir() for folder in [Path(), *folders])
-        )
-    )
-    if hub is None or is_local:
+    if hub is None or (not hub["explicit"] and _looks_local(path, folders)):
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), os.fspath(reference))
     return _from_hub(hub["repo"], hub["revision"], hub["file"])
+
+
+def _looks_local(path: Path, folders: list[Path]) -> bool:
+    """A mistyped local path must not be sent to a server, or fetch a stranger's file."""
+    is_file_in_folder = len(path.parts) == 2 and path.suffix.lower() == ".safetensors"
+    return is_file_in_folder or any((top / path.parts[0]).is_dir() for top in [Path(), *folders])
 
 
 def _from_hub(repo: str, revision: str | None, file: str | None) -> Path:
@@ -66,7 +63,8 @@ def _from_hub(repo: str, revision: str | None, file: str | None) -> Path:
         files = [name for name in files if name in usual] or files
         if len(files) != 1:
             raise ValueError(
-                f"{repo} has {len(files)} safetensors files. Name one, as in '{repo}/FILE.safetensors'."
+                f"{repo} has {len(files)} safetensors files. "
+                f"Name one, as in '{repo}/FILE.safetensors'."
             )
         file = files[0]
     if Path(file).stem == "adapter_model":

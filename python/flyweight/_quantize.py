@@ -7,6 +7,7 @@ from typing import Any, Literal
 import torch
 
 from flyweight import _core
+from flyweight._attention import speed_up_attention
 from flyweight._reports import StorageReport, describe_storage
 from flyweight._slots import Selector, group_tied, selectors_of, slots_of
 from flyweight._stack import refresh_adapters
@@ -55,5 +56,6 @@ def quantize(
         parameter = as_parameter(_core.LiveWeight(_core.WeightCell(weight, target)), dtype)
         for slot in group:
             slot.replace(parameter)
+    speed_up_attention(slots)
     refresh_adapters(model)
     return describe_storage(model, reasons, [])

@@ -37,10 +37,12 @@ class ReadOnlyView(Tensor):
             result = func(*args, **kwargs)
             if not args or not isinstance(args[0], cls):
                 return result
-            source = args[0]
-            return tree_map_only(
-                Tensor, lambda t: read_only(t) if torch._C._is_alias_of(t, source) else t, result
-            )
+            memory = args[0].untyped_storage()
+            return tree_map_only(Tensor, lambda t: read_only(t) if _uses(t, memory) else t, result)
+
+
+def _uses(tensor: Tensor, memory: torch.UntypedStorage) -> bool:
+    return tensor.layout == torch.strided and tensor.untyped_storage() is memory
 
 
 def _plain(tensor: Tensor) -> Tensor:

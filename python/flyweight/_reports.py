@@ -65,13 +65,12 @@ def describe_storage(
         stored_bytes += weight.stored_bytes if weight else tensor.nbytes
         all_values += tensor.numel()
         on_cpu = on_cpu and tensor.device.type in ("cpu", "meta")
-        stored_as = weight.format if weight else str(tensor.dtype).removeprefix("torch.")
-        reason = reasons.get(slot.name, f"stored as {stored_as}")
+        reason = reasons.get(slot.name, "not 8-bit")
         if weight and (weight.quantized or reason is None):
             converted[slot.name] = weight.format
             converted_values += tensor.numel()
         else:
-            kept[slot.name] = reason or f"stored as {stored_as}"
+            kept[slot.name] = reason or "not 8-bit"
     kernel = f"{_core.instruction_set()} on {torch.get_num_threads()} threads" if on_cpu else "ATen"
     return StorageReport(
         converted, kept, stored_bytes, converted_values / max(all_values, 1), kernel, unused

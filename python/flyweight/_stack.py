@@ -185,7 +185,7 @@ class AdapterStack(Mapping[str, AdapterReport]):
         return report
 
     def set_strength(self, name: str | Mapping[str, float], strength: float | None = None) -> None:
-        """Sets one strength, or several from a dict, all or none. Merged weights are merged again."""
+        """Sets one strength, or a dict of them, all or none. Merged weights are merged again."""
         if isinstance(name, Mapping) and strength is not None:
             raise TypeError("Give a name and a strength, or a dict of strengths alone.")
         wanted = name if isinstance(name, Mapping) else {name: strength}
@@ -214,7 +214,7 @@ class AdapterStack(Mapping[str, AdapterReport]):
     def merge(
         self, rounding: Rounding | None = None, *, progress: Progress | None = None
     ) -> MergeReport:
-        """Rounds the whole stack into the weights, and keeps doing so as it changes, until `unmerge`.
+        """Rounds the whole stack into the weights, now and as it changes, until `unmerge`.
 
         By default rounding is stochastic, so that a delta smaller than a step survives on average.
         """

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -55,9 +55,9 @@ class StoredTensor(Tensor):
         """The effective values, as an ordinary tensor of their own."""
         return _decode(self, self.dtype, self.device)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         kind = self.format if _is_real(self) else "traced"
-        return f"StoredTensor({kind}, shape={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
+        return f"StoredTensor({kind}, {list(self.shape)}, {self.dtype}, {self.device})"
 
     def numpy(self, *, force: bool = False) -> Any:
         array = self.dequantize().numpy(force=force)
@@ -141,7 +141,9 @@ def wrap(weight: _core.LiveWeight, dtype: torch.dtype) -> StoredTensor:
 
 
 def as_parameter(weight: _core.LiveWeight, dtype: torch.dtype) -> nn.Parameter:
-    return nn.Parameter(wrap(weight, dtype), requires_grad=False)
+    tensor: Any = wrap(weight, dtype)
+    tensor._is_param = True  # all that nn.Parameter does to a subclass, without a second wrapper
+    return cast(nn.Parameter, tensor)
 
 
 def live_weight(tensor: Tensor) -> _core.LiveWeight:
@@ -200,7 +202,8 @@ def _check_writable(tensor: StoredTensor, replaces_all: bool) -> None:
     live = live_weight(tensor)
     if live.merged is not None or tensor.shape != live.cell.weight.codes.shape:
         raise RuntimeError(
-            "This weight has adapters merged in or is widened by one. Remove them first, with fw.adapters(model)."
+            "This weight has adapters merged in or is widened by one. "
+            "Remove them first, with fw.adapters(model)."
         )
     if not replaces_all and (live.edit_count or live.cell.weight.quantized):
         raise RuntimeError(
@@ -343,20 +346,16 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     torch.addmm: _addmm,
     Tensor.__setitem__: _set_item,
     Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
-} | dict.fromkeys(
-    [
-        F.conv1d,
-        F.conv2d,
-        F.conv3d,
-        F.conv_transpose1d,
-        F.conv_transpose2d,
-        F.conv_transpose3d,
-        F.group_norm,
-        F.layer_norm,
-        F.rms_norm,
-    ],
-    _cast_on_use,
-)
+    F.conv1d: _cast_on_use,
+    F.conv2d: _cast_on_use,
+    F.conv3d: _cast_on_use,
+    F.conv_transpose1d: _cast_on_use,
+    F.conv_transpose2d: _cast_on_use,
+    F.conv_transpose3d: _cast_on_use,
+    F.group_norm: _cast_on_use,
+    F.layer_norm: _cast_on_use,
+    F.rms_norm: _cast_on_use,
+}
 
 torch.serialization.add_safe_globals(
     [_rebuild, _core.LiveWeight, _core.WeightCell, _core.Weight, _core.Quantization]

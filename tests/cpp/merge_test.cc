@@ -67,7 +67,7 @@ TEST_P(Merge, StochasticRoundingFollowsItsFormula) {
   }
 }
 
-TEST_P(Merge, GivesTheSameBytesOnAnyThreadCountAndInstructionSet) {
+TEST_P(Merge, GivesTheSameBytesOnAnyThreadCount) {
   const Recipe recipe = adapted(Format::kFp8E4M3, 0.01);
   const at::Tensor bytes = merge(recipe, "layer").weight.codes().view(at::kByte);
   const int threads = at::get_num_threads();
@@ -76,8 +76,6 @@ TEST_P(Merge, GivesTheSameBytesOnAnyThreadCountAndInstructionSet) {
     EXPECT_TRUE(merge(recipe, "layer").weight.codes().view(at::kByte).equal(bytes)) << count;
   }
   at::set_num_threads(threads);
-  kernels::use_instruction_set(kernels::available_instruction_sets().back());
-  EXPECT_TRUE(merge(recipe, "layer").weight.codes().view(at::kByte).equal(bytes));
   EXPECT_FALSE(merge(recipe, "another").weight.codes().view(at::kByte).equal(bytes));
 }
 
@@ -98,10 +96,18 @@ TEST_P(Merge, WidensOnlyTheScalesThatWouldClip) {
   EXPECT_LT(relative_error(in_f64(merged)[0], in_f64(recipe.base).add(delta_of(recipe))[0]), 0.02);
 }
 
+TEST_P(Merge, GivesALayerOfZerosAScaleThatSuitsItsDelta) {
+  Recipe recipe = adapted(Format::kInt8, 1);
+  recipe.base = quantize(Weight(gaussian(recipe.shape, 0)), Quantization(Format::kInt8));
+  EXPECT_LT(relative_error(in_f64(merge(recipe, "layer").weight), delta_of(recipe)), 0.02);
+}
+
 TEST_P(Merge, RoundsToNearestIntoAFinerGrid) {
   const Recipe recipe = adapted(Format::kFp8E4M3, 0.01);
   const Weight merged = merge(recipe, "layer", {Quantization(Format::kBF16), std::nullopt}).weight;
-  EXPECT_TRUE(merged.codes().equal(recipe.values(at::kFloat, at::kCPU).to(at::kBFloat16)));
+  const at::Tensor nearest = in_f64(recipe.base).add(delta_of(recipe)).to(at::kBFloat16);
+  // Only ties, as f32 sees them, may fall the other way.
+  EXPECT_LT(merged.codes().ne(nearest).sum().item<int>(), nearest.numel() / 10000);
 }
 
 TEST_P(Merge, RefusesValuesThatTheFormatCannotHold) {

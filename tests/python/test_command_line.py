@@ -147,7 +147,8 @@ class TestMerge:
         )
         expected = with_lora(plain, load_file(lora_file))
         fw.quantize(expected, "fp8_e4m3")
-        assert list(fw.load(merged := small_net(), out).converted) == ["0.weight", "3.weight"]
+        merged = small_net()
+        assert list(fw.load(merged, out).converted) == ["0.weight", "3.weight"]
         torch.testing.assert_close(snapshot(merged), snapshot(expected))
 
     def test_keeps_a_legacy_layout_and_a_prefix(self, command, file, lora_file, out):

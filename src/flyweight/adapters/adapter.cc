@@ -203,14 +203,18 @@ Adapter read_adapter(const fs::path& path, const ReadOptions& options) {
   for (const auto& [key, entry] : file.entries()) source.keys.push_back(key);
   refuse_checkpoint(source.keys, options, adapter.origin);
   read_file_settings(file.checkpoint(), source);
+  const auto prepare = [&](const std::string& key, const at::Tensor& stored) {
+    const bool scaled = file.entries().contains(key) && !file.entries().at(key).scale.empty();
+    return checked(scaled ? file.weight(key).decode(at::kFloat) : stored, key, adapter.origin);
+  };
   // Read, not mapped: trainers overwrite these files in place.
+  std::map<std::string, at::Tensor> tensors;
+  if (!options.shapes_only) tensors = file.checkpoint().read_all(prepare);
   source.tensor = [&](const std::string& key) {
+    if (!options.shapes_only) return tensors.at(key);
     const TensorRecord& record = file.record(key);
-    if (options.shapes_only && record.bytes > kSettingBytes)
-      return at::zeros({}).expand(record.shape);
-    const bool scaled = !file.entries().at(key).scale.empty();
-    return checked(scaled ? file.weight(key).decode(at::kFloat) : file.checkpoint().read(key), key,
-                   adapter.origin);
+    return record.bytes > kSettingBytes ? at::zeros({}).expand(record.shape)
+                                        : prepare(key, file.checkpoint().read(key));
   };
   read_source(source, options, adapter);
   return adapter;

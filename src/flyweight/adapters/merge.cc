@@ -1,6 +1,7 @@
 #include "flyweight/adapters/merge.h"
 
 #include <ATen/ops/cat.h>
+#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/where.h>
 
 #include <cmath>
@@ -21,53 +22,58 @@ std::uint32_t seed_of(const std::string& name) {
   return hash;
 }
 
-/// A recipe in runs of rows small enough to stay in cache, or whole if its rows depend on each
-/// other. A whole one is computed once, however often it is visited.
-class RowRuns {
+kernels::MatrixView view_of(const Weight& weight) {
+  return as_matrix(weight.codes(), weight.scales()).view();
+}
+
+/// A recipe's values as the kernels take them: LoRAs as factors, and anything else summed first.
+class ExactValues {
  public:
-  explicit RowRuns(const Recipe& recipe) : recipe_(recipe) {
-    constexpr std::int64_t kValuesPerThread = 1 << 17;
-    const std::int64_t values = kValuesPerThread * std::max(2, torch_threads().size);
-    run_rows_ = kernels::ceil_div(values, std::max<std::int64_t>(1, column_count(recipe.shape)));
-    if (!recipe.is_row_local()) whole_ = recipe.values(at::kFloat, at::kCPU);
+  /// `base` is the recipe's, on the CPU and as wide as the recipe.
+  ExactValues(const Recipe& recipe, const Weight& base)
+      : start_(recipe.is_row_local() ? base : Weight(recipe.values(at::kFloat, at::kCPU))) {
+    if (!recipe.is_row_local()) return;
+    std::vector<at::Tensor> ups;
+    std::vector<at::Tensor> downs;
+    for (const auto& [edit, strength] : recipe.steps) {
+      ups.push_back(edit->patch["up"].to(at::kCPU, at::kFloat).mul(strength * edit->patch.scale));
+      downs.push_back(as_rows(edit->patch["down"]).to(at::kCPU, at::kFloat));
+    }
+    const std::int64_t columns = column_count(recipe.shape);
+    up_ = at::cat(ups, 1).contiguous();
+    down_ = at::constant_pad_nd(
+                at::cat(downs),
+                {0, kernels::round_up(columns, kernels::MergedValues::kDownPadding) - columns})
+                .contiguous();
   }
 
-  /// Calls `body(first_row, merged values, base)`.
-  template <class Body>
-  void for_each(const Body& body) const {
-    const std::int64_t rows = row_count(recipe_.shape);
-    const bool widened = recipe_.base.shape() != recipe_.shape;
-    const Weight base = widened ? Weight(recipe_.base_values(at::kCPU)) : recipe_.base.to(at::kCPU);
-    if (whole_.defined()) return body(0, Weight(whole_), base);
-    for (std::int64_t first = 0; first < rows; first += run_rows_) {
-      const std::int64_t count = std::min(run_rows_, rows - first);
-      body(first, Weight(recipe_.slice_rows(first, count).values(at::kFloat, at::kCPU)),
-           base.slice_rows(first, count));
-    }
+  [[nodiscard]] kernels::MergedValues view() const {
+    if (!up_.defined()) return {view_of(start_)};
+    return {view_of(start_), up_.size(1), up_.const_data_ptr<float>(),
+            down_.const_data_ptr<float>()};
   }
 
  private:
-  const Recipe& recipe_;
-  std::int64_t run_rows_;
-  at::Tensor whole_;
+  Weight start_;
+  at::Tensor up_;
+  at::Tensor down_;
 };
 
-at::Tensor scales_for(const RowRuns& runs, const Weight& base, Quantization storage) {
+at::Tensor scales_for(const kernels::MergedValues& exact, const Weight& base,
+                      Quantization storage) {
   if (storage.scaling == Scaling::kNone) return {};
-  std::vector<at::Tensor> parts;
-  runs.for_each([&](std::int64_t, const Weight& values, const Weight&) {
-    parts.push_back(
-        choose_scales(values, Quantization(storage.format, Scaling::kRow), /*for_zeros=*/0));
-  });
-  at::Tensor needed = at::cat(parts);
-  if (storage.scaling == Scaling::kTensor) needed = needed.amax();
-  if (base.format() != storage.format || base.scaling() != storage.scaling) {
-    return needed.masked_fill_(needed.eq(0), 1);
-  }
-  // The slack is for the largest weight itself, which decodes and encodes with an ulp of error.
+  at::Tensor peaks = kernel_output({exact.start.rows}, at::kFloat).zero_();
+  kernels::measure_merged(exact, peaks.data_ptr<float>(), torch_threads());
+  if (storage.scaling == Scaling::kTensor) peaks = peaks.amax();
+  at::Tensor fresh = scales_for_peaks(peaks, storage.format);
+  if (base.format() != storage.format || base.scaling() != storage.scaling) return fresh;
   const at::Tensor stored = base.scales().cpu();
-  return at::where(needed.le(stored.abs().mul(1 + 1e-6)).logical_and_(stored.ne(0)), stored,
-                   needed.masked_fill(needed.eq(0), 1));
+  const at::Tensor fill = peaks.div(stored.abs().mul(traits(storage.format).largest_code));
+  // The slack is for the largest weight itself, which decodes and encodes with an ulp of error.
+  const at::Tensor fits = fill.le(1 + 1e-6);
+  // Zeros are stored with a scale of one, which would be far too coarse for what is added to them.
+  const at::Tensor placeholder = stored.eq(1).logical_and_(fill.lt(0.1));
+  return at::where(fits.logical_and(placeholder.logical_not()), stored, fresh);
 }
 
 }  // namespace
@@ -114,20 +120,16 @@ MergedWeight merge(const Recipe& recipe, const std::string& name, const MergeOpt
       traits(storage.format).precision_bits <= traits(base.format()).precision_bits;
   const bool stochastic = options.rounding ? options.rounding == Rounding::kStochastic : no_finer;
 
-  const RowRuns runs(recipe);
+  const bool as_stored = base.shape() == recipe.shape && base.format() != Format::kF64;
+  const Weight before =
+      as_stored ? base.to(at::kCPU) : Weight(recipe.base_values(at::kCPU).to(at::kFloat));
+  const ExactValues exact(recipe, before);
   const Weight result(kernel_output(recipe.shape, traits(storage.format).code_type),
-                      scales_for(runs, base, storage));
-  const kernels::MutableMatrix codes = as_matrix(result.codes(), result.scales());
-  std::vector<kernels::RoundingSums> sums(codes.rows);
-  runs.for_each([&](std::int64_t first, const Weight& values, const Weight& before) {
-    const Weight readable =
-        kernels_can_read(before.codes()) ? before : Weight(before.decode(at::kFloat));
-    const kernels::MatrixView exact = as_matrix(values.codes()).view();
-    kernels::round_merged(
-        {exact, as_matrix(readable.codes(), readable.scales()).view(),
-         codes.slice(first, exact.rows), stochastic, seed_of(name), first, &sums[first]},
-        torch_threads());
-  });
+                      scales_for(exact.view(), base, storage));
+  std::vector<kernels::RoundingSums> sums(row_count(recipe.shape));
+  kernels::round_merged({exact.view(), view_of(before), as_matrix(result.codes(), result.scales()),
+                         stochastic, seed_of(name), sums.data()},
+                        torch_threads());
   release_pages(base.codes());
 
   MergeQuality quality;

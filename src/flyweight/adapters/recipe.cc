@@ -47,17 +47,6 @@ void apply_edit(const Edit& edit, double strength, const at::Tensor& own) {
   }
 }
 
-template <class Select>
-Recipe with_rows(const Recipe& recipe, Weight base, const Select& select) {
-  Recipe part{std::move(base)};
-  for (const auto& [edit, strength] : recipe.steps) {
-    Edit cut = *edit;
-    cut.patch.tensors["up"] = select(edit->patch["up"]);
-    part.steps.push_back({std::make_shared<const Edit>(std::move(cut)), strength});
-  }
-  return part;
-}
-
 }  // namespace
 
 at::Tensor make_strength(double value) {
@@ -90,14 +79,14 @@ bool Recipe::is_row_local() const {
 }
 
 Recipe Recipe::select_rows(const at::Tensor& indices) const {
-  return with_rows(*this, base.select_rows(indices), [&](const at::Tensor& up) {
-    return up.index_select(0, indices.to(up.device()));
-  });
-}
-
-Recipe Recipe::slice_rows(std::int64_t first, std::int64_t count) const {
-  return with_rows(*this, base.slice_rows(first, count),
-                   [&](const at::Tensor& up) { return up.narrow(0, first, count); });
+  Recipe part{base.select_rows(indices)};
+  for (const auto& [edit, strength] : steps) {
+    Edit cut = *edit;
+    at::Tensor& up = cut.patch.tensors["up"];
+    up = up.index_select(0, indices.to(up.device()));
+    part.steps.push_back({std::make_shared<const Edit>(std::move(cut)), strength});
+  }
+  return part;
 }
 
 at::Tensor Recipe::base_values(at::Device device) const {

@@ -60,7 +60,6 @@ struct Recipe {
 
   /// Needs `is_row_local`. `indices` is 1-D.
   [[nodiscard]] Recipe select_rows(const at::Tensor& indices) const;
-  [[nodiscard]] Recipe slice_rows(std::int64_t first, std::int64_t count) const;
 
   /// The base in f32 (f64 if it is stored so), padded to `shape`, in new memory.
   [[nodiscard]] at::Tensor base_values(at::Device device) const;

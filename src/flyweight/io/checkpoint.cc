@@ -1,5 +1,7 @@
 #include "flyweight/io/checkpoint.h"
 
+#include <ATen/ops/from_blob.h>
+
 #include <algorithm>
 
 #include "flyweight/io/json.h"
@@ -108,6 +110,38 @@ at::Tensor Checkpoint::read(const std::string& name) const {
   shard_of_.at(name)->file.read(record.offset,
                                 {static_cast<std::byte*>(tensor.data_ptr()), tensor.nbytes()});
   return tensor;
+}
+
+std::map<std::string, at::Tensor> Checkpoint::read_all(
+    const std::function<at::Tensor(const std::string& name, const at::Tensor&)>& prepare) const {
+  constexpr std::int64_t kAlignment = 64;
+  std::int64_t total_bytes = 0;
+  for (const auto& [name, record] : records_)
+    total_bytes += kernels::round_up(record.bytes, kAlignment);
+  const at::Tensor slab = kernel_output({total_bytes}, at::kByte);
+  auto* next = static_cast<std::byte*>(slab.data_ptr());
+  std::map<std::string, at::Tensor> tensors;
+  std::vector<std::pair<std::string, std::span<std::byte>>> reads;
+  for (const auto& [name, record] : records_) {
+    // Not views, or pickling one would write the whole slab.
+    tensors[name] = at::from_blob(next, record.shape, [slab](void*) {}, type_of(name));
+    reads.emplace_back(name, std::span(next, record.bytes));
+    next += kernels::round_up(record.bytes, kAlignment);
+  }
+  std::vector<std::exception_ptr> failures(reads.size());
+  torch_threads().for_each(std::ssize(reads), [&](std::int64_t i, int) {
+    try {
+      const auto& [name, target] = reads[i];
+      shard_of_.at(name)->file.read(records_.at(name).offset, target);
+      tensors.at(name) = prepare(name, tensors.at(name));
+    } catch (...) {
+      failures[i] = std::current_exception();
+    }
+  });
+  for (const std::exception_ptr& failure : failures) {
+    if (failure) std::rethrow_exception(failure);
+  }
+  return tensors;
 }
 
 at::Tensor Checkpoint::map(const std::string& name) const {

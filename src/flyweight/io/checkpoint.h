@@ -24,6 +24,11 @@ class Checkpoint {
   /// A tensor in memory of its own, read in one request.
   [[nodiscard]] at::Tensor read(const std::string& name) const;
 
+  /// Every tensor, read by all threads into one allocation that they share. `prepare` is called on
+  /// each by the thread that read it, while it is in cache, and its result is what is returned.
+  [[nodiscard]] std::map<std::string, at::Tensor> read_all(
+      const std::function<at::Tensor(const std::string& name, const at::Tensor&)>& prepare) const;
+
   /// A read-only view of the file; or a copy, if the data is not aligned to its element size.
   [[nodiscard]] at::Tensor map(const std::string& name) const;
 

@@ -18,14 +18,12 @@ std::vector<kernels::RowExtent> measure_rows(const Weight& weight) {
 }
 
 /// `peaks` and `has_nan` have a value for each row.
-at::Tensor scales_from_peaks(at::Tensor peaks, at::Tensor has_nan, Quantization target,
-                             double for_zeros) {
+at::Tensor scales_from_peaks(at::Tensor peaks, at::Tensor has_nan, Quantization target) {
   if (target.scaling == Scaling::kTensor) {
     peaks = peaks.numel() == 0 ? peaks.new_zeros({}) : peaks.amax();
     has_nan = has_nan.any();
   }
-  at::Tensor scales = peaks.div(traits(target.format).largest_code).clamp(FLT_MIN, FLT_MAX);
-  scales.masked_fill_(peaks.eq(0), for_zeros);
+  at::Tensor scales = scales_for_peaks(peaks, target.format);
   // INT8 has no code for NaN, and a damaged weight must not come out looking sound.
   if (target.format == Format::kInt8) scales.masked_fill_(has_nan, NAN);
   return scales;
@@ -46,15 +44,21 @@ Weight quantize(const Weight& source, Quantization target) {
   return encode(source, target.format, choose_scales(source, target));
 }
 
-at::Tensor choose_scales(const Weight& source, Quantization target, double for_zeros) {
+at::Tensor choose_scales(const Weight& source, Quantization target) {
   if (target.scaling == Scaling::kNone) return {};
-  if (!kernels_can_read(source.codes())) return choose_scales_with_aten(source, target, for_zeros);
+  if (!kernels_can_read(source.codes())) return choose_scales_with_aten(source, target);
   const std::vector<kernels::RowExtent> extents = measure_rows(source);
   const at::Tensor peaks = kernel_output({std::ssize(extents)}, at::kFloat);
   const at::Tensor has_nan = kernel_output(peaks.sizes(), at::kBool);
   std::ranges::transform(extents, peaks.data_ptr<float>(), &kernels::RowExtent::finite_peak);
   std::ranges::transform(extents, has_nan.data_ptr<bool>(), &kernels::RowExtent::has_nan);
-  return scales_from_peaks(peaks, has_nan, target, for_zeros);
+  return scales_from_peaks(peaks, has_nan, target);
+}
+
+at::Tensor scales_for_peaks(const at::Tensor& peaks, Format format) {
+  return peaks.div(traits(format).largest_code)
+      .clamp(FLT_MIN, FLT_MAX)
+      .masked_fill_(peaks.eq(0), 1);
 }
 
 bool is_finite(const Weight& weight) {
@@ -94,14 +98,14 @@ Weight store_like(const Weight& values, const Weight& like) {
   return quantize(source, Quantization(like.format(), scaling));
 }
 
-at::Tensor choose_scales_with_aten(const Weight& source, Quantization target, double for_zeros) {
+at::Tensor choose_scales_with_aten(const Weight& source, Quantization target) {
   const std::int64_t rows = row_count(source.shape());
   const std::int64_t columns = column_count(source.shape());
   const at::Tensor values = decode_with_aten(source, at::kFloat).view({rows, columns});
   const at::Tensor has_nan = values.isnan().any(1);
   const at::Tensor peaks =
       columns == 0 ? values.new_zeros({rows}) : values.abs_().nan_to_num_(0, 0).amax(1);
-  return scales_from_peaks(peaks, has_nan, target, for_zeros);
+  return scales_from_peaks(peaks, has_nan, target);
 }
 
 Weight encode_with_aten(const Weight& source, Format format, const at::Tensor& scales) {

@@ -21,9 +21,11 @@ struct Quantization {
 /// the format's range, infinity included, saturate. NaN stays NaN; in INT8 it takes the scale.
 Weight quantize(const Weight& source, Quantization target);
 
-/// The scales that map the largest finite magnitude of `source` to the largest code. Where all
-/// values are zero any scale would do, and it is `for_zeros`.
-at::Tensor choose_scales(const Weight& source, Quantization target, double for_zeros = 1);
+/// The scales that map the largest finite magnitude of `source` to the largest code.
+at::Tensor choose_scales(const Weight& source, Quantization target);
+
+/// The scales that map these magnitudes to the largest code; 1 for zero.
+at::Tensor scales_for_peaks(const at::Tensor& peaks, Format format);
 
 /// `source` rounded to nearest on the grid of `format` times `scales`.
 Weight encode(const Weight& source, Format format, const at::Tensor& scales);
@@ -35,7 +37,7 @@ Weight store_like(const Weight& values, const Weight& like);
 bool is_finite(const Weight& weight);
 
 /// The same steps in ATen calls: the path for every device but the CPU.
-at::Tensor choose_scales_with_aten(const Weight& source, Quantization target, double for_zeros = 1);
+at::Tensor choose_scales_with_aten(const Weight& source, Quantization target);
 Weight encode_with_aten(const Weight& source, Format format, const at::Tensor& scales);
 
 }  // namespace flyweight

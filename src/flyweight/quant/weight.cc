@@ -47,12 +47,6 @@ Weight Weight::select_rows(const at::Tensor& indices) const {
                 scaling() == Scaling::kRow ? scales_.index_select(0, rows) : scales_);
 }
 
-Weight Weight::slice_rows(std::int64_t first, std::int64_t count) const {
-  if (first == 0 && count == row_count(shape())) return *this;
-  return Weight(codes_.narrow(0, first, count),
-                scaling() == Scaling::kRow ? scales_.narrow(0, first, count) : scales_);
-}
-
 at::Tensor Weight::decode(at::ScalarType type) const {
   const bool kernel_writes = type == at::kFloat || type == at::kHalf || type == at::kBFloat16;
   if (!kernel_writes || !kernels_can_read(codes_) || is_plain(type) || codes_.dim() < 2) {

@@ -29,9 +29,6 @@ class Weight {
   /// The rows at `indices`, which is 1-D.
   [[nodiscard]] Weight select_rows(const at::Tensor& indices) const;
 
-  /// Rows `first` to `first + count`, sharing memory.
-  [[nodiscard]] Weight slice_rows(std::int64_t first, std::int64_t count) const;
-
   /// The values, in new memory on the weight's device.
   [[nodiscard]] at::Tensor decode(at::ScalarType type) const;
 

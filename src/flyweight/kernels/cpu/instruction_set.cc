@@ -41,6 +41,14 @@ const std::vector<InstructionSet>& available_instruction_sets() {
 
 const InstructionSet& current_instruction_set() { return selected(); }
 
+bool has_bf16_matrix_unit() {
+#if HWY_ARCH_X86
+  return __builtin_cpu_supports("amx-bf16") != 0;
+#else
+  return false;
+#endif
+}
+
 void use_instruction_set(const InstructionSet& set) {
   selected() = set;
   hwy::SetSupportedTargetsForTest(set.highway_target);

@@ -20,6 +20,9 @@ const std::vector<InstructionSet>& available_instruction_sets();
 
 const InstructionSet& current_instruction_set();
 
+/// Whether the processor has AMX, which torch uses for bf16 and these kernels do not.
+bool has_bf16_matrix_unit();
+
 /// For tests and benchmarks. No kernel may be running.
 void use_instruction_set(const InstructionSet& set);
 

@@ -17,6 +17,9 @@ constexpr int64_t kBlockValues = IntegerProduct::kBlockValues;
 constexpr int64_t kBlockWords = IntegerProduct::kBlockWords;
 constexpr int64_t kColumnMaskWords = kBlockValues / 64;
 
+/// The words that hold this many values: whole chunks.
+constexpr int64_t words_for(int64_t values) { return round_up(values, kChunkValues) / 2; }
+
 /// Each lane gains the two products of its int16 pairs. Sums wrap.
 HWY_INLINE Ints add_pair_products(Ints sums, Ints a, Ints b) {
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3_DL
@@ -75,13 +78,33 @@ HWY_INLINE Floats int16_step(const Magnitudes& block) {
                         floats_of(splat(0x7FC00000)));
 }
 
-/// Rounds a chunk to words. Word i pairs values i and i + kLanes: any pairing serves, as long as
-/// inputs and weights agree.
-HWY_INLINE Ints round_to_words(const float* chunk, Floats inverse_step) {
+/// `int16_step` for the one block that all lanes describe together.
+HWY_INLINE float step_of(const Magnitudes& lanes) {
+  return hn::GetLane(
+      int16_step({hn::MaxOfLanes(F32(), lanes.peak), hn::SumOfLanes(F32(), lanes.energy)}));
+}
+
+/// Word i of a chunk pairs its values i and i + kLanes: any pairing serves, as long as inputs and
+/// weights agree.
+HWY_INLINE Ints round_to_words(const float* low, const float* high, Floats inverse_step) {
   const Floats anchor = splat(0x1.8p23F);  // adding it leaves the rounded integer in the low bits
-  const Ints low = bits_of(hn::MulAdd(hn::Load(F32(), chunk), inverse_step, anchor));
-  const Ints high = bits_of(hn::MulAdd(hn::Load(F32(), chunk + kLanes), inverse_step, anchor));
-  return hn::OrAnd(hn::ShiftLeft<16>(high), low, splat(0xFFFF));
+  const Ints low_bits = bits_of(hn::MulAdd(hn::Load(F32(), low), inverse_step, anchor));
+  const Ints high_bits = bits_of(hn::MulAdd(hn::Load(F32(), high), inverse_step, anchor));
+  return hn::OrAnd(hn::ShiftLeft<16>(high_bits), low_bits, splat(0xFFFF));
+}
+
+/// Rounds one block of an input row, and returns its self product.
+HWY_INLINE std::int32_t round_input_block(const float* values, int64_t count, float step,
+                                          std::int32_t* words) {
+  const Floats inverse_step = splat(1 / step);
+  Ints self_products = splat(0);
+  for (int64_t offset = 0; offset < count; offset += kChunkValues) {
+    const Ints pairs = round_to_words(values + offset, values + offset + kLanes, inverse_step);
+    hn::Store(pairs, I32(), words + offset / 2);
+    self_products = add_pair_products(self_products, pairs, hn::Reverse2(I32(), pairs));
+  }
+  // Lanes 2i and 2i + 1 hold the same product.
+  return hn::GetLane(hn::SumOfLanes(I32(), hn::OddEven(splat(0), self_products)));
 }
 
 }  // namespace flyweight::kernels::HWY_NAMESPACE

@@ -22,6 +22,13 @@ struct Range {
   int64_t first, count;
 };
 
+/// One thread's.
+struct Workspace {
+  WeightPanel panel;
+  ExactColumns exact;
+  bool winograd;
+};
+
 /// Fetches the codes of the panel that comes next, a few rows for each tile of the present one.
 class PanelPrefetcher {
  public:
@@ -49,11 +56,11 @@ class PanelPrefetcher {
 };
 
 HWY_INLINE void add_outliers(const IntegerProduct::Outlier* outliers, int count,
-                             const WeightPanel& panel, int64_t vectors, PanelSums& sums) {
+                             const ExactColumns& exact, int64_t vectors, PanelSums& sums) {
   for (int64_t lane = 0; lane < vectors * kLanes; lane += kLanes) {
     Floats sum = hn::Load(F32(), sums + lane);
     for (int i = 0; i < count; ++i) {
-      const Floats weights = hn::Load(F32(), panel.exact[outliers[i].column] + lane);
+      const Floats weights = hn::Load(F32(), exact.values[outliers[i].column] + lane);
       sum = hn::MulAdd(splat(outliers[i].value), weights, sum);
     }
     hn::Store(sum, F32(), sums + lane);
@@ -62,48 +69,36 @@ HWY_INLINE void add_outliers(const IntegerProduct::Outlier* outliers, int count,
 
 /// Adds one block of one panel of a term to `sums[token]`. False if it cannot be rounded.
 bool multiply_panel(const IntegerSum::Term& term, Range tokens, int64_t first_row, int64_t block,
-                    PanelPrefetcher next, bool winograd, WeightPanel& panel, PanelSums* sums) {
+                    PanelPrefetcher next, Workspace& workspace, PanelSums* sums) {
   const IntegerProduct::Input& input = term.input;
-  const int64_t vectors = ceil_div(std::min(kPanelRows, term.weight.rows - first_row), kLanes);
-  const std::uint64_t* outlier_columns = input.outlier_columns + block * kColumnMaskWords;
-  bool usable = true;
-  with_codec(term.weight.encoding, [&]<class Codec>(Codec) {
-    for (int64_t lane = 0; usable && lane < vectors * kLanes; lane += kLanes) {
-      usable = pack_panel_vector<Codec>(term.weight, first_row + lane, block, outlier_columns, lane,
-                                        panel);
-    }
-  });
-  if (!usable) return false;
+  ExactColumns& exact = workspace.exact;
+  exact.wanted = input.outlier_columns + block * kColumnMaskWords;
+  if (!pack_panel(term.weight, first_row, block, workspace.panel, &exact)) return false;
 
-  const bool has_outliers = std::any_of(outlier_columns, outlier_columns + kColumnMaskWords,
+  const bool has_outliers = std::any_of(exact.wanted, exact.wanted + kColumnMaskWords,
                                         [](std::uint64_t bits) { return bits != 0; });
+  const int64_t vectors = panel_vectors(term.weight.rows - first_row);
   const int64_t values = std::min(kBlockValues, term.weight.columns - block * kBlockValues);
-  const int64_t word_count = round_up(values, kChunkValues) / 2;
-  const int64_t tiles = ceil_div(tokens.count, kTileTokens);
-  const int64_t rows_to_fetch = ceil_div(kPanelRows, tiles);
-  // Tiles differ in size by one token at most: a last tile of one or two would run at half speed.
-  const int64_t small_tile = tokens.count / tiles;
-  const int64_t large_tiles = tokens.count % tiles;
-  for (int64_t tile = 0, token = 0; tile < tiles; ++tile) {
-    const int64_t count = small_tile + (tile < large_tiles ? 1 : 0);
+  const int64_t rows_to_fetch = ceil_div(kPanelRows, ceil_div(tokens.count, kTileTokens));
+  for_each_tile(tokens.count, [&](int64_t token, int64_t count) {
     const int64_t slot = block * input.tokens + tokens.first + token;
     next.advance(rows_to_fetch);
-    tile_function(count, vectors, winograd)(input.words + slot * kBlockWords, input.headers + slot,
-                                            panel, word_count, sums + token);
+    tile_function(count, vectors, workspace.winograd)(input.words + slot * kBlockWords,
+                                                      input.headers + slot, workspace.panel,
+                                                      words_for(values), sums + token);
     for (int64_t t = 0; has_outliers && t < count; ++t) {
       if (const int outliers = input.headers[slot + t].outlier_count; outliers != 0) {
-        add_outliers(input.outliers + (slot + t) * IntegerProduct::kMostOutliers, outliers, panel,
+        add_outliers(input.outliers + (slot + t) * IntegerProduct::kMostOutliers, outliers, exact,
                      vectors, sums[token + t]);
       }
     }
-    token += count;
-  }
+  });
   return true;
 }
 
 /// Computes one rectangle of the output in `sums[panel][token]`, and stores it.
-bool multiply_rectangle(const IntegerSum& sum, Range tokens, Range panels, bool winograd,
-                        WeightPanel& panel, PanelSums* sums) {
+bool multiply_rectangle(const IntegerSum& sum, Range tokens, Range panels, Workspace& workspace,
+                        PanelSums* sums) {
   const int64_t columns = sum.output.columns;
   const auto first_column = [&](int64_t p) { return (panels.first + p) * kPanelRows; };
   for (int64_t p = 0; p < panels.count; ++p) {
@@ -125,7 +120,7 @@ bool multiply_rectangle(const IntegerSum& sum, Range tokens, Range panels, bool 
         const bool last = p + 1 == panels.count;
         const PanelPrefetcher next(term.weight, first_column(last ? 0 : p + 1),
                                    last ? block + 1 : block);
-        if (!multiply_panel(term, tokens, first_column(p), block, next, winograd, panel,
+        if (!multiply_panel(term, tokens, first_column(p), block, next, workspace,
                             sums + p * tokens.count)) {
           return false;
         }
@@ -161,7 +156,9 @@ bool multiply_integers(const IntegerSum& sum, const ThreadPool& pool) {
   // keep every thread busy.
   const int64_t run_panels = std::clamp<int64_t>(panels / (threads.size * kTasksPerThread), 1,
                                                  kMostRectangleColumns / kPanelRows);
-  const int64_t across = ceil_div(panels, run_panels);
+  // The last tasks have one panel each, so that threads finish together.
+  const int64_t runs = std::max<int64_t>(0, panels / run_panels - threads.size);
+  const int64_t across = runs + (panels - runs * run_panels);
   const int64_t wanted_down = across >= 4 * threads.size || across % threads.size == 0
                                   ? 1
                                   : ceil_div(std::min<int64_t>(4, across) * threads.size, across);
@@ -170,16 +167,18 @@ bool multiply_integers(const IntegerSum& sum, const ThreadPool& pool) {
   const int64_t down = ceil_div(tokens, run_tokens);
 
   Scratch scratch;
-  auto* weight_panels = scratch.take<WeightPanel>(threads.size);
+  auto* workspaces = scratch.take<Workspace>(threads.size);
   auto* sums = scratch.take<PanelSums>(threads.size * run_panels * run_tokens);
-  const bool winograd = current_instruction_set().winograd;
+  for (int i = 0; i < threads.size; ++i)
+    workspaces[i].winograd = current_instruction_set().winograd;
   std::atomic<bool> usable = true;
   threads.for_each(across * down, [&](int64_t task, int worker) {
     const int64_t token = task % down * run_tokens;
-    const int64_t panel = task / down * run_panels;
-    if (!multiply_rectangle(sum, {token, std::min(run_tokens, tokens - token)},
-                            {panel, std::min(run_panels, panels - panel)}, winograd,
-                            weight_panels[worker], sums + worker * run_panels * run_tokens)) {
+    const int64_t index = task / down;
+    const Range run = index < runs ? Range{index * run_panels, run_panels}
+                                   : Range{index + runs * (run_panels - 1), 1};
+    if (!multiply_rectangle(sum, {token, std::min(run_tokens, tokens - token)}, run,
+                            workspaces[worker], sums + worker * run_panels * run_tokens)) {
       usable = false;
     }
   });

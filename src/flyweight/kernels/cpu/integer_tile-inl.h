@@ -102,6 +102,20 @@ HWY_INLINE auto tile_function(int64_t tokens, int64_t vectors, bool winograd) {
   return kTables[winograd ? 1 : 0][(vectors - 1) * kTileTokens + tokens - 1];
 }
 
+/// Calls `body(first_token, count)` for tiles that differ in size by one token at most, since a
+/// last tile of one or two would run at half speed.
+template <class Body>
+HWY_INLINE void for_each_tile(int64_t tokens, const Body& body) {
+  const int64_t tiles = ceil_div(tokens, kTileTokens);
+  const int64_t small_tile = tokens / tiles;
+  const int64_t large_tiles = tokens % tiles;
+  for (int64_t tile = 0, token = 0; tile < tiles; ++tile) {
+    const int64_t count = small_tile + (tile < large_tiles ? 1 : 0);
+    body(token, count);
+    token += count;
+  }
+}
+
 }  // namespace flyweight::kernels::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

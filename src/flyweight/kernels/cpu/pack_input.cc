@@ -64,11 +64,6 @@ HWY_INLINE int take_outliers(float* values, int64_t count, float threshold, floa
   return taken;
 }
 
-HWY_INLINE float step_of(const Magnitudes& lanes) {
-  return hn::GetLane(
-      int16_step({hn::MaxOfLanes(F32(), lanes.peak), hn::SumOfLanes(F32(), lanes.energy)}));
-}
-
 template <class Codec>
 bool pack_block(const MatrixView& input, int64_t token, int64_t block,
                 const IntegerProduct::Input& packed) {
@@ -92,16 +87,9 @@ bool pack_block(const MatrixView& input, int64_t token, int64_t block,
     if (std::isnan(step)) return false;
   }
 
-  const Floats inverse_step = splat(1 / step);
-  Ints self_products = splat(0);
-  for (int64_t offset = 0; offset < count; offset += kChunkValues) {
-    const Ints words = round_to_words(values + offset, inverse_step);
-    hn::Store(words, I32(), packed.words + slot * kBlockWords + offset / 2);
-    self_products = add_pair_products(self_products, words, hn::Reverse2(I32(), words));
-  }
-  // Lanes 2i and 2i + 1 hold the same product.
-  const Ints once = hn::OddEven(splat(0), self_products);
-  packed.headers[slot] = {step * gain, hn::GetLane(hn::SumOfLanes(I32(), once)), outlier_count};
+  std::int32_t* words = packed.words + slot * kBlockWords;
+  packed.headers[slot] = {step * gain, round_input_block(values, count, step, words),
+                          outlier_count};
   return true;
 }
 

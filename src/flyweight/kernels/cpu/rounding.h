@@ -13,13 +13,26 @@ struct RoundingSums {
   float peak = 0;          ///< the largest magnitude in codes, before saturating; NaN if any is
 };
 
+/// start + up * down, which is computed a few rows at a time and never stored.
+struct MergedValues {
+  MatrixView start;
+  std::int64_t rank = 0;
+  const float* up = nullptr;    ///< [rows, rank]
+  const float* down = nullptr;  ///< [rank, columns padded to kDownPadding]
+
+  static constexpr std::int64_t kDownPadding = 64;
+  static constexpr int kTileRows = 4;
+};
+
+/// Raises `peaks[row]` to the row's largest magnitude, or to NaN if it has one.
+void measure_merged(const MergedValues& exact, float* peaks, const ThreadPool& pool);
+
 struct RoundingProblem {
-  MatrixView exact;  ///< f32, unscaled
+  MergedValues exact;
   MatrixView base;
   MutableMatrix rounded;
   bool stochastic = false;
   std::uint32_t seed = 0;
-  std::int64_t first_row = 0;    ///< of these rows in the whole weight
   RoundingSums* sums = nullptr;  ///< one for each row
 };
 

@@ -24,7 +24,12 @@ struct alignas(64) WeightPanel {
   std::int32_t words[kBlockWords][kPanelRows];
   float scales[kPanelRows];
   std::int32_t self_products[kPanelRows];
-  float exact[kBlockValues][kPanelRows];  ///< filled only for columns that have outliers
+};
+
+/// A panel's weights in f32, for those columns in which inputs have outliers.
+struct alignas(64) ExactColumns {
+  float values[kBlockValues][kPanelRows];
+  const std::uint64_t* wanted;  ///< a bit for each column
 };
 
 /// Moves element (i, j) of a square of vectors to (j, i).
@@ -63,8 +68,7 @@ HWY_INLINE Magnitudes reduce_each(Magnitudes (&rows)[kLanes]) {
 /// `first_row`. Returns false if they cannot be rounded.
 template <class Codec>
 HWY_NOINLINE bool pack_panel_vector(const MatrixView& weight, int64_t first_row, int64_t block,
-                                    const std::uint64_t* outlier_columns, int64_t lane,
-                                    WeightPanel& panel) {
+                                    int64_t lane, WeightPanel& panel, ExactColumns* exact) {
   const int64_t first = block * kBlockValues;
   const int64_t count = std::min(kBlockValues, weight.columns - first);
   HWY_ALIGN float values[kLanes][kBlockValues + kLanes];  // padded against cache-set conflicts
@@ -86,7 +90,8 @@ HWY_NOINLINE bool pack_panel_vector(const MatrixView& weight, int64_t first_row,
     Ints square[kLanes];
     HWY_UNROLL(16)
     for (int64_t r = 0; r < kLanes; ++r) {
-      square[r] = round_to_words(values[r] + offset, splat(inverse_steps[r]));
+      square[r] =
+          round_to_words(values[r] + offset, values[r] + offset + kLanes, splat(inverse_steps[r]));
     }
     transpose(square);
     HWY_UNROLL(16)
@@ -101,15 +106,33 @@ HWY_NOINLINE bool pack_panel_vector(const MatrixView& weight, int64_t first_row,
   }
   hn::Store(hn::Add(self_products[0], self_products[1]), I32(), panel.self_products + lane);
 
-  for (int64_t word = 0; word < kColumnMaskWords; ++word) {
-    for (std::uint64_t bits = outlier_columns[word]; bits != 0; bits &= bits - 1) {
+  for (int64_t word = 0; exact != nullptr && word < kColumnMaskWords; ++word) {
+    for (std::uint64_t bits = exact->wanted[word]; bits != 0; bits &= bits - 1) {
       const int64_t column = word * 64 + std::countr_zero(bits);
       for (int64_t r = 0; r < kLanes; ++r) {
-        panel.exact[column][lane + r] = values[r][column] * gains[r];
+        exact->values[column][lane + r] = values[r][column] * gains[r];
       }
     }
   }
   return true;
+}
+
+/// How many of a panel's vectors are in use when this many rows are left.
+HWY_INLINE int64_t panel_vectors(int64_t rows_left) {
+  return ceil_div(std::min(kPanelRows, rows_left), kLanes);
+}
+
+/// Packs one block of the weight rows from `first_row` on. False if they cannot be rounded.
+HWY_INLINE bool pack_panel(const MatrixView& weight, int64_t first_row, int64_t block,
+                           WeightPanel& panel, ExactColumns* exact = nullptr) {
+  const int64_t lanes = panel_vectors(weight.rows - first_row) * kLanes;
+  bool usable = true;
+  with_codec(weight.encoding, [&]<class Codec>(Codec) {
+    for (int64_t lane = 0; usable && lane < lanes; lane += kLanes) {
+      usable = pack_panel_vector<Codec>(weight, first_row + lane, block, lane, panel, exact);
+    }
+  });
+  return usable;
 }
 
 }  // namespace flyweight::kernels::HWY_NAMESPACE
