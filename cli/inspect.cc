@@ -20,7 +20,7 @@ struct Description {
 std::string storage_text(const WeightFile& file, const std::string& name) {
   const std::optional<Quantization> storage = file.storage(name);
   if (!storage) return lower_case(file.record(name).type_name);
-  const std::string format(traits(storage->format).name);
+  std::string format(traits(storage->format).name);
   if (storage->scaling == Scaling::kNone) return format;
   return format + ", scaled per " + std::string(scaling_name(storage->scaling));
 }

@@ -64,7 +64,8 @@ void run_merge(const MergeArguments& arguments) {
   options.on_report = [](const AdapterUse& use, const AdapterReport& report) {
     const std::string name = use.path.string();
     std::cout << printable(name + c10::str(" at strength ", use.strength, ": ") + report.summary())
-              << std::endl;
+              << '\n'
+              << std::flush;
     if (const std::string problems = report.problems(); !problems.empty()) {
       std::cerr << printable("warning: " + name + " does not apply in full:" + problems) << '\n';
     }

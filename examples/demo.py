@@ -102,10 +102,9 @@ def main() -> None:
         step_error = error_of(model(noisy * 0.7, 260).sample, plain(noisy * 0.7, 260).sample)
     errors = f"{step_error:.1%} in one step, {error_of(pictures, expected):.1%} in the pictures"
     print(f"\n{PICTURES} pictures in {STEPS} steps   weights      time   relative error")
+    ours = f"{storage.stored_bytes / 2**20:5.1f} MiB  {seconds:6.2f} s"
     print(f"PyTorch f32 + PEFT     {plain_bytes / 2**20:5.1f} MiB  {plain_seconds:6.2f} s")
-    print(
-        f"Flyweight FP8 + LoRA   {storage.stored_bytes / 2**20:5.1f} MiB  {seconds:6.2f} s   {errors}"
-    )
+    print(f"Flyweight FP8 + LoRA   {ours}   {errors}")
     save_sheet([without_lora, pictures, expected], OUTPUT / "demo.png")
     print(f"\n{OUTPUT / 'demo.png'}: Flyweight without the LoRA, with it, and PyTorch with it.")
 

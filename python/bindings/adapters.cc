@@ -52,6 +52,7 @@ void bind_adapters(py::module_& module) {
           [](const Adapter& adapter, const std::vector<ParameterInfo>& parameters,
              const std::vector<std::string>& component_names, bool strict) {
             std::vector<Component> components;
+            components.reserve(component_names.size());
             for (const std::string& name : component_names) {
               components.push_back({name, name.empty() ? name : name + "."});
             }

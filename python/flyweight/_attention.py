@@ -88,7 +88,7 @@ class _Values(Tensor):
 
 
 def _mark_values(layer: nn.Module, inputs: Any, output: Any) -> Tensor | None:
-    if torch.compiler.is_compiling() or type(output) is not Tensor or torch.jit.is_tracing():
+    if torch.compiler.is_compiling() or type(output) is not Tensor or torch._C._is_tracing():
         return None
     if output.numel() < _LEAST_VALUES or not output.is_cpu or output.requires_grad:
         return None

@@ -91,6 +91,6 @@ def test_gradients_other_back_ends_and_wide_weights_are_left_to_torch(kernel_cal
         with sdpa_kernel(SDPBackend.MATH):
             model(x)
         fw.save(plain, file)
-        fw.load(model, file)
-        assert torch.equal(model(x), plain(x))
+        fw.load(wide := Attention(), file)
+        assert torch.equal(wide(x), plain(x))
     assert not kernel_calls

@@ -180,7 +180,7 @@ void route(std::map<std::string, Group>& groups, std::span<const Component> comp
       const bool by_path = addressed.empty() || group.layers.front()->name.candidates.back().find(
                                                     "block") != std::string::npos;
       (by_path ? report.notes : report.warnings)
-          .push_back("Its " + part + " went to " + name + ".");
+          .push_back(c10::str("Its ", part, " went to ", name, "."));
     }
   }
 }

@@ -111,7 +111,7 @@ void ModelLoader::check_sources() const {
 }
 
 Weight ModelLoader::weight(std::size_t parameter, std::optional<Quantization> format) const {
-  const Weight stored = file_.weight(sources_.at(parameter), options_.mapped);
+  Weight stored = file_.weight(sources_.at(parameter), options_.mapped);
   const auto width = [](Format of) { return c10::elementSize(traits(of).code_type); };
   if (!format || width(format->format) >= width(stored.format())) return stored;
   Weight narrowed = quantize(stored, *format);

@@ -128,6 +128,7 @@ TensorRecord read_record(const Json& entry, const std::string& what) {
 /// Checks that the tensors tile the data, and makes their offsets absolute.
 void place_records(SafetensorsHeader& header, const InputFile& file, std::int64_t data_start) {
   std::vector<decltype(header.tensors)::pointer> order;
+  order.reserve(header.tensors.size());
   for (auto& entry : header.tensors) order.push_back(&entry);
   std::ranges::sort(order, {}, [](const auto* entry) {
     return std::pair(entry->second.offset, entry->second.bytes);

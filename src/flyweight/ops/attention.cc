@@ -38,10 +38,9 @@ std::optional<at::Tensor> attention_on_cpu(const at::Tensor& query, const at::Te
                                            const at::Tensor& value, std::optional<double> scale) {
   if (!suits_kernel(query, key, value)) return std::nullopt;
   // Tokens outermost, as torch has them, so that joining the heads afterwards is free.
-  const at::Tensor output =
-      kernel_output({query.size(0), query.size(2), query.size(1), value.size(3)},
-                    query.scalar_type())
-          .transpose(1, 2);
+  at::Tensor output = kernel_output({query.size(0), query.size(2), query.size(1), value.size(3)},
+                                    query.scalar_type())
+                          .transpose(1, 2);
   std::vector<kernels::AttentionHead> heads;
   for (std::int64_t b = 0; b < query.size(0); ++b) {
     for (std::int64_t h = 0; h < query.size(1); ++h) {

@@ -37,7 +37,7 @@ const std::vector<Architecture>& architectures() {
 
 std::string Recognition::describe() const {
   if (architecture == nullptr) return "an unknown architecture";
-  const std::string name(architecture->name);
+  std::string name(architecture->name);
   if (architecture->original_naming.empty()) return name;
   return name + " (" + std::string(diffusers_naming ? "diffusers" : architecture->original_naming) +
          " names)";

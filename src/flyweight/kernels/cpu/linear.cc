@@ -21,7 +21,7 @@ bool suits_integer_product(const MatrixView& input) {
 /// Whether Product could compute the problem. If not, the output is unspecified.
 template <class Product>
 bool compute(const LinearProblem& problem, const ThreadPool& pool) {
-  using Term = typename SumOfProducts<typename Product::Input>::Term;
+  using Term = SumOfProducts<typename Product::Input>::Term;
   Scratch scratch;
   const auto input = Product::prepare(problem.input, scratch, pool);
   if (!input) return false;
