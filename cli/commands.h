@@ -1,5 +1,8 @@
 #pragma once
 
+#include <c10/util/Exception.h>
+
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -10,6 +13,16 @@ namespace flyweight::cli {
 struct UsageError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
+
+/// Calls `parse`, whose complaints are about the arguments.
+template <class Parse>
+auto as_usage(const Parse& parse) {
+  try {
+    return parse();
+  } catch (const c10::ValueError& error) {
+    throw UsageError(error.msg());
+  }
+}
 
 struct MergeArguments {
   std::string base;
@@ -29,5 +42,15 @@ struct InspectArguments {
 };
 
 void run_inspect(const InspectArguments& arguments);
+
+struct PlanArguments {
+  std::string model;
+  std::vector<std::string> devices;
+  std::vector<std::string> vram;
+  std::optional<std::string> ram, reserve, other_models, quantize;
+  bool json = false;
+};
+
+void run_plan(const PlanArguments& arguments);
 
 }  // namespace flyweight::cli

@@ -63,8 +63,8 @@ Description describe_checkpoint(const WeightFile& file) {
   for (const auto& [format, totals] : formats) {
     result.json["formats"][format] = {
         {"tensors", totals.tensors}, {"values", totals.values}, {"bytes", totals.bytes}};
-    result.text += c10::str("\n  ", format, ": ", totals.tensors, " tensors, ",
-                            size_text(static_cast<double>(totals.bytes)));
+    result.text +=
+        c10::str("\n  ", format, ": ", totals.tensors, " tensors, ", size_text(totals.bytes));
   }
   return result;
 }

@@ -68,6 +68,39 @@ void add_inspect(CLI::App& app, InspectArguments& arguments) {
   command.callback([&] { run_inspect(arguments); });
 }
 
+void add_plan(CLI::App& app, PlanArguments& arguments) {
+  CLI::App& command =
+      *app.add_subcommand("plan", "Say where a model's blocks would live and run within a budget");
+  command.add_option("model", arguments.model, "A checkpoint, or a diffusers pipeline's folder")
+      ->required()
+      ->type_name("PATH");
+  command
+      .add_option("--device", arguments.devices,
+                  "Where to run; repeat it to split. It need not exist here")
+      ->allow_extra_args(false)
+      ->type_name("DEVICE");
+  command.add_option("--vram", arguments.vram, "Each GPU's budget; repeat it if they differ")
+      ->allow_extra_args(false)
+      ->type_name("SIZE");
+  command.add_option("--ram", arguments.ram, "The host's budget (default: what is available)")
+      ->type_name("SIZE");
+  command
+      .add_option("--reserve", arguments.reserve,
+                  "Room for activations (default: a quarter of the budget, up to 4GiB)")
+      ->type_name("SIZE");
+  command
+      .add_option("--other-models", arguments.other_models,
+                  "Room to leave on the first of several GPUs (default: 1.5GB)")
+      ->type_name("SIZE");
+  command.add_option("--quantize", arguments.quantize, "Plan for the model in this format")
+      ->type_name("FORMAT");
+  command.add_flag("--json", arguments.json, "Print JSON, with every block");
+  command.footer(
+      "Example:\n  flyweight plan flux1-dev-fp8.safetensors --device cuda:0 --vram 6GiB --ram "
+      "8GiB");
+  command.callback([&] { run_plan(arguments); });
+}
+
 int report(const std::string& message, int status) {
   std::cerr << "flyweight: " << printable(message) << '\n';
   return status;
@@ -84,6 +117,8 @@ int run(std::vector<std::string> arguments) {
   add_merge(app, merge);
   InspectArguments inspect;
   add_inspect(app, inspect);
+  PlanArguments plan;
+  add_plan(app, plan);
   try {
     std::ranges::reverse(arguments);  // CLI11 takes them from the back
     app.parse(arguments);

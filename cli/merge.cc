@@ -5,6 +5,7 @@
 #include "cli/commands.h"
 #include "cli/terminal.h"
 #include "flyweight/adapters/merge_file.h"
+#include "flyweight/io/checkpoint.h"
 
 namespace flyweight::cli {
 namespace {
@@ -31,21 +32,20 @@ AdapterUse parse_lora(const std::string& text) {
 
 FileMergeOptions parse_options(const MergeArguments& arguments) {
   FileMergeOptions options;
-  try {
-    if (!arguments.format.empty()) options.format = parse_format(arguments.format);
-    if (!arguments.rounding.empty()) options.rounding = parse_rounding(arguments.rounding);
-  } catch (const c10::ValueError& error) {
-    throw UsageError(error.msg());
-  }
+  if (!arguments.format.empty()) options.format = parse_format(arguments.format);
+  if (!arguments.rounding.empty()) options.rounding = parse_rounding(arguments.rounding);
   if (arguments.strict) options.matching = Matching::kAll;
   return options;
 }
 
 void refuse_to_overwrite(const fs::path& input, const fs::path& output) {
-  std::error_code either_is_missing;
-  const bool inside = fs::is_directory(input) && fs::exists(output) &&
-                      fs::equivalent(input, fs::absolute(output).parent_path());
-  if (inside || fs::equivalent(input, output, either_is_missing)) {
+  const Checkpoint checkpoint(input);
+  const auto is_output = [&](const fs::path& path) {
+    return fs::exists(output) && fs::equivalent(path, output);
+  };
+  if (is_output(checkpoint.path()) ||
+      std::ranges::any_of(checkpoint.files(), is_output,
+                          [](const auto& file) { return file.first; })) {
     throw UsageError("the output " + output.string() +
                      " is an input. A merge cannot be undone, so give it a new name.");
   }
@@ -54,7 +54,7 @@ void refuse_to_overwrite(const fs::path& input, const fs::path& output) {
 }  // namespace
 
 void run_merge(const MergeArguments& arguments) {
-  FileMergeOptions options = parse_options(arguments);
+  FileMergeOptions options = as_usage([&] { return parse_options(arguments); });
   refuse_to_overwrite(arguments.base, arguments.output);
   std::vector<AdapterUse> adapters;
   for (const std::string& lora : arguments.loras) {

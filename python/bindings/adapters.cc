@@ -64,13 +64,10 @@ void bind_adapters(py::module_& module) {
       .def_readonly("report", &BoundAdapter::report)
       .def(
           "attach",
-          [](const BoundAdapter& bound, const at::Tensor& strength, const LiveWeights& weights) {
-            attach(bound.patches, strength, weights);
-          },
+          [](const BoundAdapter& bound, const SharedStrength& strength,
+             const LiveWeights& weights) { attach(bound.patches, strength, weights); },
           WithoutGil());
 
-  module.def("make_strength", make_strength);
-  module.def("write_strength", write_strength);
   module.def(
       "merge_all",
       [](const LiveWeights& weights, const std::optional<std::string>& rounding,

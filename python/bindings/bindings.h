@@ -14,5 +14,6 @@ using WithoutGil = py::call_guard<py::gil_scoped_release>;
 void bind_weights(py::module_& module);
 void bind_files(py::module_& module);
 void bind_adapters(py::module_& module);
+void bind_memory(py::module_& module);
 
 }  // namespace flyweight::python

@@ -11,7 +11,6 @@ namespace {
 
 struct Target {
   std::shared_ptr<LiveWeight> weight;
-  std::optional<Recipe> frozen;
   std::int64_t number = 0;  ///< the handle's memory
 };
 
@@ -61,20 +60,11 @@ class Registry {
 }  // namespace
 
 at::Tensor make_handle(std::shared_ptr<LiveWeight> weight) {
-  return Registry::instance().add({std::move(weight), std::nullopt});
-}
-
-at::Tensor freeze_handle(const at::Tensor& handle) {
-  return Registry::instance().add({weight_of(handle), recipe_of(handle)});
+  return Registry::instance().add({std::move(weight)});
 }
 
 std::shared_ptr<LiveWeight> weight_of(const at::Tensor& handle) {
   return Registry::instance().find(handle)->weight;
-}
-
-Recipe recipe_of(const at::Tensor& handle) {
-  const auto target = Registry::instance().find(handle);
-  return target->frozen ? *target->frozen : target->weight->recipe();
 }
 
 }  // namespace flyweight::python

@@ -8,10 +8,6 @@ namespace flyweight::python {
 
 at::Tensor make_handle(std::shared_ptr<LiveWeight> weight);
 
-/// A handle to what the weight is now, whatever happens to it later.
-at::Tensor freeze_handle(const at::Tensor& handle);
-
 std::shared_ptr<LiveWeight> weight_of(const at::Tensor& handle);
-Recipe recipe_of(const at::Tensor& handle);
 
 }  // namespace flyweight::python

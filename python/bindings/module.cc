@@ -34,6 +34,7 @@ PYBIND11_MODULE(_core, module) {
   bind_weights(module);
   bind_files(module);
   bind_adapters(module);
+  bind_memory(module);
   module.def("attention_on_cpu", attention_on_cpu, WithoutGil());
   module.def("instruction_set", [] { return kernels::current_instruction_set().name(); });
   module.def("size_text", size_text);

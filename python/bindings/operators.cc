@@ -22,7 +22,7 @@ void check_size(bool unchanged) {
 /// With `backward`, multiplies by the weight itself instead of its transpose.
 at::Tensor linear_kernel(const at::Tensor& input, const at::Tensor& handle,
                          const OptionalTensor& bias, std::int64_t out_features, bool backward) {
-  const Recipe weight = recipe_of(handle);
+  const Recipe weight = weight_of(handle)->recipe(backward);
   at::Tensor output = backward ? linear_input_gradient(input, weight)
                                : linear(input, weight, bias.value_or(at::Tensor()));
   check_size(output.size(-1) == out_features);
@@ -32,7 +32,10 @@ at::Tensor linear_kernel(const at::Tensor& input, const at::Tensor& handle,
 /// A borrowed result may be the weight's own read-only memory.
 at::Tensor decode_kernel(const at::Tensor& handle, at::IntArrayRef shape, at::ScalarType type,
                          at::Device device, bool borrow) {
-  const Recipe weight = recipe_of(handle);
+  const std::shared_ptr<LiveWeight> live = weight_of(handle);
+  const std::shared_ptr<Residence> residence = live->stored()->residence();
+  borrow = borrow && !(residence && residence->streams());
+  const Recipe weight = live->recipe();
   check_size(shape == weight.shape);
   require_values(weight, device);
   return borrow ? cast_for_use(weight, type, device) : weight.values(type, device);
@@ -40,9 +43,14 @@ at::Tensor decode_kernel(const at::Tensor& handle, at::IntArrayRef shape, at::Sc
 
 at::Tensor embedding_kernel(const at::Tensor& indices, const at::Tensor& handle, std::int64_t width,
                             at::ScalarType type) {
-  at::Tensor rows = embedding(indices, recipe_of(handle), type);
+  at::Tensor rows = embedding(indices, weight_of(handle)->recipe(), type);
   check_size(rows.size(-1) == width);
   return rows;
+}
+
+/// A handle to what the weight is now, whatever happens to it later.
+at::Tensor freeze_kernel(const at::Tensor& handle) {
+  return make_handle(weight_of(handle)->snapshot());
 }
 
 at::Tensor call_linear(const at::Tensor& input, const at::Tensor& handle,
@@ -130,7 +138,7 @@ TORCH_LIBRARY(flyweight, library) {
   library.impl("linear", any_device(TORCH_FN(linear_kernel)));
   library.impl("decode", any_device(TORCH_FN(decode_kernel)));
   library.impl("embedding", any_device(TORCH_FN(embedding_kernel)));
-  library.impl("freeze", any_device(TORCH_FN(freeze_handle)));
+  library.impl("freeze", any_device(TORCH_FN(freeze_kernel)));
   library.impl("linear", c10::DispatchKey::Autograd, TORCH_FN(linear_autograd));
   for (const c10::DispatchKey key :
        {c10::DispatchKey::AutocastCPU, c10::DispatchKey::AutocastCUDA,

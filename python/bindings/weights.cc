@@ -1,5 +1,4 @@
 #include "bindings.h"
-#include "flyweight/io/mapping.h"
 #include "flyweight/quant/policy.h"
 #include "handles.h"
 
@@ -11,6 +10,10 @@ using namespace pybind11::literals;
 
 OptionalTensor scales_of(const Weight& weight) {
   return weight.scales().defined() ? OptionalTensor(weight.scales()) : std::nullopt;
+}
+
+LazyWeight::Pointer in_memory(Weight weight) {
+  return std::make_shared<LazyWeight>(std::move(weight));
 }
 
 py::tuple reduce(const py::handle& self, const py::tuple& arguments) {
@@ -29,54 +32,75 @@ void bind_storage(py::module_& module) {
         return reduce(self, py::make_tuple(traits(q.format).name, scaling_name(q.scaling)));
       });
 
-  py::class_<Weight>(module, "Weight")
-      .def(py::init([](const at::Tensor& codes, const OptionalTensor& scales) {
-             return Weight(codes, scales.value_or(at::Tensor()));
-           }),
-           "codes"_a, "scales"_a = py::none())
+  py::class_<LazyWeight, LazyWeight::Pointer>(module, "Weight")
+      .def(py::init([](const at::Tensor& values) { return in_memory(Weight(values)); }))
       .def(py::init([](const at::Tensor& bits, const OptionalTensor& scales, at::ScalarType type) {
-        return Weight(bits.view(type), scales.value_or(at::Tensor()));
+        return in_memory(Weight(bits.view(type), scales.value_or(at::Tensor())));
       }))
-      .def_property_readonly("codes", &Weight::codes)
-      .def_property_readonly("scales", scales_of)
-      .def_property_readonly("format", [](const Weight& w) { return traits(w.format()).name; })
-      .def_property_readonly("quantized",
-                             [](const Weight& w) { return traits(w.format()).quantized(); })
-      .def_property_readonly("mapped", [](const Weight& w) { return is_mapped(w.codes()); })
-      .def_property_readonly("stored_bytes", &Weight::stored_bytes)
-      .def("to", &Weight::to, WithoutGil())
-      .def("decode", &Weight::decode, WithoutGil())
+      .def_property_readonly("format",
+                             [](const LazyWeight& w) { return traits(w.form().format()).name; })
+      .def_property_readonly(
+          "quantized", [](const LazyWeight& w) { return traits(w.form().format()).quantized(); })
+      .def_property_readonly("shape", [](const LazyWeight& w) { return w.form().shape().vec(); })
+      .def_property_readonly("stored_bytes",
+                             [](const LazyWeight& w) { return w.form().stored_bytes(); })
+      .def_property_readonly("device", &LazyWeight::device)
+      .def_property_readonly("on_accelerator",
+                             [](const LazyWeight& w) {
+                               const std::optional<Weight>& memory = w.root().memory();
+                               return memory && !memory->device().is_cpu() &&
+                                      !memory->device().is_meta();
+                             })
+      .def("is_memory_of",
+           [](const LazyWeight& weight, const at::Tensor& tensor) {
+             return weight.memory() && weight.memory()->codes().is_alias_of(tensor);
+           })
+      .def("to", &LazyWeight::to, WithoutGil())
+      .def("quantize", &LazyWeight::quantized, WithoutGil())
       .def(
-          "quantize",
-          [](const Weight& weight, Quantization target) {
-            Weight result = quantize(weight, target);
-            release_pages(weight.codes());
-            return result;
+          "decode",
+          [](const LazyWeight& w, at::ScalarType type) {
+            return w.values().to(w.device()).decode(type);
           },
           WithoutGil())
-      .def("stored_like", store_like, WithoutGil())
+      .def(
+          "stored_like",
+          [](const LazyWeight& w, const LazyWeight& like) {
+            return in_memory(store_like(w.values(), like.values()));
+          },
+          WithoutGil())
       .def("__reduce__",
            [](const py::object& self) {
+             const Weight weight = self.cast<const LazyWeight&>().values();
+             const at::Tensor& codes = weight.codes();
              // torch cannot unpickle FP8 tensors.
-             const at::Tensor& codes = self.cast<const Weight&>().codes();
              const at::Tensor bits = codes.element_size() == 1 ? codes.view(at::kByte) : codes;
-             return reduce(self, py::make_tuple(bits, self.attr("scales"), codes.scalar_type()));
+             return reduce(self, py::make_tuple(bits, scales_of(weight), codes.scalar_type()));
            })
-      .def("__deepcopy__", [](const Weight& weight, const py::dict& memo) {
-        if (is_mapped(weight.codes())) return weight;  // nothing can write to it
+      .def("__deepcopy__", [](const LazyWeight& lazy, const py::dict& memo) {
+        if (lazy.root().file()) return lazy.twin();  // nothing can write to it
+        const Weight weight = lazy.values();
         const py::object codes = py::module_::import("copy").attr("deepcopy")(weight.codes(), memo);
-        return Weight(codes.cast<at::Tensor>(), weight.scales());
+        return in_memory(Weight(codes.cast<at::Tensor>(), weight.scales()));
       });
 }
 
 void bind_live_weights(py::module_& module) {
   py::class_<WeightCell, std::shared_ptr<WeightCell>>(module, "WeightCell")
-      .def(py::init<Weight, std::optional<Quantization>>(), "weight"_a, "requested"_a = py::none())
+      .def(py::init<LazyWeight::Pointer, std::optional<Quantization>>(), "weight"_a,
+           "requested"_a = py::none())
       .def_property_readonly("weight", &WeightCell::weight)
       .def_property_readonly("requested", &WeightCell::requested)
       .def("store", &WeightCell::store)
       .def("__reduce__", [](const py::object& self) {
         return reduce(self, py::make_tuple(self.attr("weight"), self.attr("requested")));
+      });
+
+  py::class_<Strength, SharedStrength>(module, "Strength")
+      .def(py::init<double>())
+      .def("set", &Strength::set)
+      .def("__reduce__", [](const py::object& self) {
+        return reduce(self, py::make_tuple(self.cast<const Strength&>().get()));
       });
 
   py::class_<Patch>(module, "Patch")
@@ -99,7 +123,7 @@ void bind_live_weights(py::module_& module) {
       });
 
   py::class_<Edit>(module, "Edit")
-      .def(py::init<Patch, at::Tensor, double, std::vector<Edit::Piece>, bool,
+      .def(py::init<Patch, SharedStrength, double, std::vector<Edit::Piece>, bool,
                     std::optional<std::int64_t>>())
       .def("__reduce__", [](const py::object& self) {
         auto edit = self.cast<Edit>();
@@ -109,7 +133,7 @@ void bind_live_weights(py::module_& module) {
 
   py::class_<LiveWeight, std::shared_ptr<LiveWeight>>(module, "LiveWeight")
       .def(py::init([](std::shared_ptr<WeightCell> cell, std::vector<Edit> edits,
-                       std::optional<Weight> merged) {
+                       LazyWeight::Pointer merged) {
              auto weight = std::make_shared<LiveWeight>(std::move(cell));
              for (Edit& edit : edits) weight->add_edit(std::move(edit));
              weight->set_merged(std::move(merged));
@@ -117,10 +141,11 @@ void bind_live_weights(py::module_& module) {
            }),
            "cell"_a, "edits"_a = py::list(), "merged"_a = py::none())
       .def_property_readonly("cell", &LiveWeight::cell)
+      .def_property_readonly("stored", &LiveWeight::stored)
       .def_property_readonly("merged", &LiveWeight::merged)
       .def_property_readonly("edit_count", [](const LiveWeight& w) { return w.edits().size(); })
-      .def_property_readonly("shape", [](const LiveWeight& w) { return w.unmerged_recipe().shape; })
-      .def("unmerge", [](LiveWeight& w) { w.set_merged(std::nullopt); })
+      .def_property_readonly("shape", [](const LiveWeight& w) { return w.outline().shape; })
+      .def("unmerge", [](LiveWeight& w) { w.set_merged(nullptr); })
       .def("remove_edits", &LiveWeight::remove_edits)
       .def("update_siblings", &LiveWeight::update_siblings)
       .def("to", &LiveWeight::to, WithoutGil())

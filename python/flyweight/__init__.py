@@ -6,6 +6,7 @@ from flyweight import _torch_version as _torch_version  # first: it guards the e
 from flyweight._checkpoints import load, save
 from flyweight._empty import empty
 from flyweight._guidance import bypass_guidance
+from flyweight._placement import Plan, drain, place
 from flyweight._quantize import quantize
 from flyweight._reports import AdapterReport, AdapterWarning, MergeReport, StorageReport, storage
 from flyweight._stack import AdapterStack, adapters
@@ -18,12 +19,15 @@ __all__ = [
     "AdapterStack",
     "AdapterWarning",
     "MergeReport",
+    "Plan",
     "StorageReport",
     "StoredTensor",
     "adapters",
     "bypass_guidance",
+    "drain",
     "empty",
     "load",
+    "place",
     "quantize",
     "save",
     "storage",

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from flyweight import _core
+from flyweight._read_only import Transient
 from flyweight._slots import Slot
 from flyweight._stored_tensor import StoredTensor, stored_weight
 
@@ -66,7 +67,7 @@ def _marked(tensor: Tensor) -> Tensor:
     return tensor.as_subclass(_Values) if type(tensor) is Tensor else tensor
 
 
-class _Values(Tensor):
+class _Values(Transient):
     @classmethod
     def __torch_function__(
         cls,

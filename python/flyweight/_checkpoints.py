@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from flyweight import _core
 from flyweight._attention import speed_up_attention
-from flyweight._core import LayerKind
 from flyweight._paths import as_path
+from flyweight._placement import is_placed
 from flyweight._reports import AdapterWarning, StorageReport, describe_storage
 from flyweight._slots import Selector, Slot, group_tied, require_module, selectors_of, slots_of
-from flyweight._stack import refresh_adapters
+from flyweight._stack import replacing_weights
 from flyweight._stored_tensor import StoredTensor, as_parameter, live_weight, stored_weight
 
 _COMPUTE_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -25,15 +25,6 @@ def _unexpected(model: nn.Module, unused: list[str]) -> list[str]:
     patterns = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
     buffers = {name for name, _ in model.named_buffers()}
     return [n for n in unused if n not in buffers and not any(re.search(p, n) for p in patterns)]
-
-
-def _is_layer_weight(slot: Slot) -> bool:
-    if slot.is_buffer or slot.attribute != "weight" or not slot.tensor.is_floating_point():
-        return False
-    # Batch and instance norms have running statistics beside their weight, which cannot follow.
-    if "running_mean" in slot.module._buffers:
-        return False
-    return slot.kind != LayerKind.OTHER or slot.tensor.dim() >= 2
 
 
 def _compute_type(slot: Slot, dtype: torch.dtype | None) -> torch.dtype:
@@ -87,8 +78,11 @@ def load(
             f"not {dtype!r}. For 8-bit storage, use fw.quantize."
         )
     chosen = None if device is None else torch.empty(0, device=device).device
+    placed = is_placed(model)
+    if placed and chosen is not None:
+        raise ValueError("This model is placed, so fw.place chooses its devices.")
     selectors = [] if isinstance(cast_on_use, bool) else selectors_of(cast_on_use, "cast_on_use")
-    slots = slots_of(model, buffers=True)
+    slots = slots_of(model, buffers="saved")
     saved = {id(slot.tensor) for slot in slots}
     for name, buffer in model.named_buffers():
         if buffer.is_meta and id(buffer) not in saved:
@@ -114,21 +108,20 @@ def load(
     with torch.inference_mode(False):
         for index, (slot, source) in enumerate(zip(slots, sources, strict=True)):
             if source not in loaded:
-                stored = _is_layer_weight(slot) and (
+                stored = slot.is_layer_weight and (
                     cast_on_use is True or slot.is_selected_by(selectors)
                 )
-                place = chosen or (
-                    torch.device("cpu") if slot.tensor.is_meta else slot.tensor.device
-                )
+                on_host = placed or slot.tensor.is_meta
+                place = chosen or (torch.device("cpu") if on_host else slot.tensor.device)
                 loaded[source] = _read(
                     loader, index, slot, stored, _compute_type(slot, dtype), place
                 )
-    for slot, source in zip(slots, sources, strict=True):
-        slot.replace(loaded[source])
+    with replacing_weights(model, slots):
+        for slot, source in zip(slots, sources, strict=True):
+            slot.replace(loaded[source])
     if chosen is not None:
         model.to(chosen)  # the buffers that no file holds
     speed_up_attention(slots)
-    refresh_adapters(model)
     return describe_storage(model, {}, unused)
 
 
@@ -140,6 +133,8 @@ def save(
     Merged adapters are saved with the weights. Live ones are not part of them.
     """
     model = require_module(model, "fw.save")
+    if not all(isinstance(text, str) for pair in (metadata or {}).items() for text in pair):
+        raise TypeError("metadata maps strings to strings.")
     adapted = [slot for slot in slots_of(model, created=True) if slot.is_adapted]
     changed = [slot for slot in adapted if live_weight(slot.tensor).merged]
     if len(changed) < len(adapted):
@@ -150,7 +145,7 @@ def save(
             stacklevel=2,
         )
     names = {slot.name for slot in changed}
-    others = (slot for slot in slots_of(model, buffers=True) if slot.name not in names)
+    others = (slot for slot in slots_of(model, buffers="saved") if slot.name not in names)
     unchanged = [group[0] for group in group_tied(others)]
     weights, tensors = {}, {}
     for slot in changed + unchanged:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils.hooks import RemovableHandle
 
 from flyweight import _core
@@ -20,7 +21,7 @@ _ATTRIBUTE = "_flyweight_loans"
 
 @dataclass
 class _Loans:
-    hook: RemovableHandle
+    hooks: list[RemovableHandle]
     waiting: dict[str, Tensor | None] = field(default_factory=dict)  # None for a created bias
 
 
@@ -57,6 +58,37 @@ def _leave_out_live_adapters(module: nn.Module, state: dict[str, Any], prefix: s
             state[prefix + attribute] = wrap(bare, tensor.dtype)
 
 
+def _supply_created_biases(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    for attribute in _waiting(module):
+        if is_created(module, attribute):
+            state.setdefault(prefix + attribute, torch.zeros(_stand_in(module, attribute).shape))
+
+
+def _put_stand_in(
+    module: nn.Module, attribute: str, live: _core.LiveWeight, dtype: torch.dtype
+) -> None:
+    stand_in: Any = as_parameter(live, dtype)
+    stand_in._stands_for = unadapted(module, attribute)
+    module._parameters[attribute] = stand_in
+
+
+def _on_assignment(module: nn.Module, attribute: str, new: Tensor) -> Tensor | None:
+    """Keeps `tie_weights` and `load_state_dict(assign=True)` from dropping or leaking adapters."""
+    original = getattr(new, "_stands_for", None)
+    current = module._parameters.get(attribute)
+    if not is_on_loan(module, attribute):
+        return current if original is not None and original is current else None
+    if new is not current and not is_created(module, attribute):
+        new = new if original is None else original
+        if list(new.shape) != live_weight(_stand_in(module, attribute)).cell.weight.shape:
+            raise RuntimeError(f"Remove the adapters from this {attribute} before resizing it.")
+        replace_unadapted(module, attribute, new)
+    return _stand_in(module, attribute)
+
+
+register_module_parameter_registration_hook(_on_assignment)  # type: ignore[arg-type]
+
+
 def borrow(module: nn.Module, attribute: str) -> _core.LiveWeight:
     """The weight for adapters to edit. A bias that the layer lacks starts as zeros."""
     if not is_on_loan(module, attribute):
@@ -73,10 +105,13 @@ def borrow(module: nn.Module, attribute: str) -> _core.LiveWeight:
         live = _core.LiveWeight(_core.WeightCell(cell.weight, cell.requested))
         if _ATTRIBUTE not in module.__dict__:
             module.__dict__[_ATTRIBUTE] = _Loans(
-                module.register_state_dict_post_hook(_leave_out_live_adapters)
+                [
+                    module.register_state_dict_post_hook(_leave_out_live_adapters),
+                    module.register_load_state_dict_pre_hook(_supply_created_biases),
+                ]
             )
         _waiting(module)[attribute] = original
-        module._parameters[attribute] = as_parameter(live, source.dtype)
+        _put_stand_in(module, attribute, live, source.dtype)
     return live_weight(_stand_in(module, attribute))
 
 
@@ -86,7 +121,7 @@ def replace_unadapted(module: nn.Module, attribute: str, tensor: Tensor) -> None
     live.cell.store(cell.weight, cell.requested)
     live.unmerge()
     _waiting(module)[attribute] = tensor
-    module._parameters[attribute] = as_parameter(live.to(tensor.device), tensor.dtype)
+    _put_stand_in(module, attribute, live.to(tensor.device), tensor.dtype)
 
 
 def settle(module: nn.Module, attribute: str) -> None:
@@ -96,7 +131,7 @@ def settle(module: nn.Module, attribute: str) -> None:
     stand_in = _stand_in(module, attribute)
     live = live_weight(stand_in)
     if tuple(live.shape) != stand_in.shape:
-        module._parameters[attribute] = as_parameter(live, stand_in.dtype)
+        _put_stand_in(module, attribute, live, stand_in.dtype)
         for width in ("in_features", "in_channels"):
             if hasattr(module, width):
                 setattr(module, width, getattr(module, width) * live.shape[1] // stand_in.shape[1])
@@ -107,18 +142,19 @@ def settle(module: nn.Module, attribute: str) -> None:
         original = _caught_up(original, live.cell, stand_in.dtype)
     module._parameters[attribute] = original  # type: ignore[assignment]
     if not _waiting(module):
-        module.__dict__.pop(_ATTRIBUTE).hook.remove()
+        for hook in module.__dict__.pop(_ATTRIBUTE).hooks:
+            hook.remove()
 
 
 def _caught_up(original: Tensor, cell: _core.WeightCell, dtype: torch.dtype) -> Tensor:
     """The waiting parameter, with the casts, moves and writes that its stand-in received."""
     weight = cell.weight
     if isinstance(original, StoredTensor):
-        if original.dtype != dtype or original.device != weight.codes.device:
+        if original.dtype != dtype or original.device != weight.device:
             original.data = wrap(_core.LiveWeight(cell), dtype)
         live_weight(original).cell.store(weight, cell.requested)
-    elif original.is_meta != weight.codes.is_meta:
+    elif original.is_meta != (weight.device.type == "meta"):
         return nn.Parameter(weight.decode(dtype), original.requires_grad)
-    elif original.dtype != dtype or not original.is_set_to(weight.codes):
+    elif original.dtype != dtype or not weight.is_memory_of(original):
         original.data = weight.decode(dtype)
     return original

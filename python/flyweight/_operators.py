@@ -7,6 +7,7 @@ from flyweight import _core as _core  # registers the operators
 
 linear = torch.ops.flyweight.linear.default
 decode = torch.ops.flyweight.decode.default
+freeze = torch.ops.flyweight.freeze.default
 embedding = torch.ops.flyweight.embedding.default
 
 

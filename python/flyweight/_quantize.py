@@ -9,11 +9,23 @@ import torch
 from flyweight import _core
 from flyweight._attention import speed_up_attention
 from flyweight._reports import StorageReport, describe_storage
-from flyweight._slots import Selector, group_tied, selectors_of, slots_of
-from flyweight._stack import refresh_adapters
+from flyweight._slots import Selector, Slot, group_tied, selectors_of, slots_of
+from flyweight._stack import replacing_weights
 from flyweight._stored_tensor import as_parameter, live_weight
 
 _DEFAULT_KEEP = ("embed_tokens",)
+
+
+def _convert(tied: list[Slot], target: _core.Quantization, keep_scaling: bool) -> None:
+    tensor = tied[0].tensor
+    weight = live_weight(tensor).cell.weight
+    if weight.format != target.format or not keep_scaling:
+        weight = weight.quantize(target)
+    # A parameter that someone cast to FP8 has no compute type of its own.
+    dtype = tensor.dtype if tensor.itemsize > 1 else torch.get_default_dtype()
+    parameter = as_parameter(_core.LiveWeight(_core.WeightCell(weight, target)), dtype)
+    for slot in tied:
+        slot.replace(parameter)
 
 
 def quantize(
@@ -44,18 +56,9 @@ def quantize(
     )
     reasons = {slot.name: reason for slot, reason in zip(slots, found, strict=True)}
 
-    for group in group_tied(slots):
-        if reasons[group[0].name] is not None:
-            continue
-        tensor = group[0].tensor
-        weight = live_weight(tensor).cell.weight
-        if weight.format != target.format or scale is not None:
-            weight = weight.quantize(target)
-        # A parameter that someone cast to FP8 has no compute type of its own.
-        dtype = tensor.dtype if tensor.itemsize > 1 else torch.get_default_dtype()
-        parameter = as_parameter(_core.LiveWeight(_core.WeightCell(weight, target)), dtype)
-        for slot in group:
-            slot.replace(parameter)
+    with replacing_weights(model, slots):
+        for group in group_tied(slots):
+            if reasons[group[0].name] is None:
+                _convert(group, target, keep_scaling=scale is None)
     speed_up_attention(slots)
-    refresh_adapters(model)
     return describe_storage(model, reasons, [])

@@ -10,7 +10,17 @@ from torch.utils._pytree import tree_map_only
 _WRITING_METHODS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__"}
 
 
-class ReadOnlyView(Tensor):
+class Transient(Tensor):
+    """A subclass whose copies and pickles are ordinary tensors."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return _plain(self).detach().clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _plain(self).__reduce_ex__(protocol)
+
+
+class ReadOnlyView(Transient):
     """An ordinary tensor that refuses writes, as do its own views."""
 
     @classmethod

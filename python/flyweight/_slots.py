@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor, nn
 
@@ -13,6 +13,8 @@ from flyweight._core import LayerKind
 
 Selector = str | type[nn.Module]
 """Part of a tensor's name, or a class of layer."""
+
+Buffers = Literal["none", "saved", "all"]
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED_CONVOLUTIONS = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -64,6 +66,16 @@ class Slot:
     @property
     def kind(self) -> LayerKind:
         return _kind_of(self.module)
+
+    @property
+    def is_layer_weight(self) -> bool:
+        """Whether its layer can take it as a stored weight."""
+        if self.is_buffer or self.attribute != "weight" or not self.tensor.is_floating_point():
+            return False
+        # Batch and instance norms have running statistics beside their weight, which cannot follow.
+        if "running_mean" in self.module._buffers:
+            return False
+        return self.kind != LayerKind.OTHER or self.tensor.dim() >= 2
 
     def replace(self, tensor: Tensor) -> None:
         """Puts another tensor here, beneath any adapters. Registration hooks do not run."""
@@ -131,13 +143,15 @@ def require_module(model: Any, call: str) -> nn.Module:
     return components_of(model)[""]
 
 
-def _walk(module: nn.Module, prefix: str, pinned: tuple[str, ...], buffers: bool) -> Iterator[Slot]:
+def _walk(
+    module: nn.Module, prefix: str, pinned: tuple[str, ...], buffers: Buffers
+) -> Iterator[Slot]:
     for list_name in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"):
         names = module.__dict__.get(list_name) or getattr(type(module), list_name, None) or ()
         pinned += tuple(f".{name}." for name in names)
     attributes = [name for name, tensor in module._parameters.items() if tensor is not None]
-    if buffers:
-        unsaved = module._non_persistent_buffers_set
+    if buffers != "none":
+        unsaved = module._non_persistent_buffers_set if buffers == "saved" else set()
         attributes += [n for n, t in module._buffers.items() if t is not None and n not in unsaved]
     for attribute in attributes:
         name = prefix + attribute
@@ -149,12 +163,16 @@ def _walk(module: nn.Module, prefix: str, pinned: tuple[str, ...], buffers: bool
             )
 
 
-def slots_of(target: Any, *, buffers: bool = False, created: bool = False) -> list[Slot]:
+def slots_in(model: nn.Module, component: str, buffers: Buffers) -> Iterator[Slot]:
+    return _walk(model, f"{component}." if component else "", (), buffers)
+
+
+def slots_of(target: Any, *, buffers: Buffers = "none", created: bool = False) -> list[Slot]:
     """Every slot of a model or pipeline. `created` includes biases that only an adapter gave it."""
     return [
         slot
         for name, module in components_of(target).items()
-        for slot in _walk(module, f"{name}." if name else "", (), buffers)
+        for slot in slots_in(module, name, buffers)
         if created or not _loans.is_created(slot.module, slot.attribute)
     ]
 

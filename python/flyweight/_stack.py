@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -17,17 +18,19 @@ from typing import Any, Literal
 from weakref import WeakValueDictionary
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from flyweight import _core, _loans
 from flyweight._adapter_source import AdapterSource, KeyConverter, Progress
 from flyweight._paths import PathLike
+from flyweight._placement import is_placed, replan
 from flyweight._reports import AdapterReport, AdapterWarning, MergeReport
-from flyweight._slots import components_of, slots_of
+from flyweight._slots import Slot, components_of, slots_of
 from flyweight._stored_tensor import live_weight
 
 Rounding = Literal["stochastic", "nearest"]
 
+_PROJECTION = re.compile(r"(.*?)\.?(to_[qkv]|add_[qkv]_proj)\.(weight|bias)")
 _ATTRIBUTE = "_flyweight_adapters"
 
 
@@ -36,10 +39,12 @@ class _Entry:
     """One adapter on one model."""
 
     report: AdapterReport
-    strength: Tensor  # shared with its edits
+    strength: _core.Strength  # shared with its edits
     places: dict[str, tuple[nn.Module, str]]  # module and attribute, by name within the model
     path: Path | None
-    version: object
+    version: object  # of the source and the key converter
+    bound_to: list[int]  # the ids of the models that it was matched against
+    attentions: list[nn.Module]  # whose q, k or v it changes
     order: int
     prefix: str = ""  # that the names had when the adapter was added
 
@@ -77,12 +82,49 @@ def _state_of(model: nn.Module) -> _State:
     return state
 
 
-def refresh_adapters(target: Any) -> None:
-    """Brings adapters up to date after the base weights beneath them have been replaced."""
-    for component in components_of(target).values():
-        for module in component.modules():
-            if _ATTRIBUTE in module.__dict__:
-                _state_of(module).refresh()
+def _states_within(target: Any) -> list[tuple[nn.Module, _State]]:
+    """A stack also covers the adapters that were added to parts of its target."""
+    modules = (module for model in components_of(target).values() for module in model.modules())
+    return [(module, _state_of(module)) for module in modules if _ATTRIBUTE in module.__dict__]
+
+
+@contextmanager
+def replacing_weights(target: Any, slots: list[Slot]) -> Iterator[None]:
+    """The body replaces base weights, and adapters and placement follow. If the new weights do not
+    fit a placed model's budgets, the old ones come back."""
+
+    def follow() -> None:
+        replan(target)  # first, so that merging keeps nothing that has no place
+        states = [state for _, state in _states_within(target)]
+        for state in states:
+            state.refresh()
+        if any(state.merged for state in states):
+            replan(target)
+
+    before = [(slot, slot.unadapted) for slot in slots] if is_placed(target) else []
+    try:
+        yield
+        follow()
+    except BaseException:
+        for slot, tensor in before:
+            assert tensor is not None
+            slot.replace(tensor)
+        follow()
+        raise
+
+
+def _refuse_fused(entry: _Entry) -> None:
+    if any(getattr(attention, "fused_projections", False) for attention in entry.attentions):
+        raise RuntimeError(
+            f"{entry.report.name} acts on projections that diffusers has copied into fused ones. "
+            "Call unfuse_qkv_projections() first, and fuse them again afterwards."
+        )
+
+
+def _attentions_around(models: Mapping[str, nn.Module], parameters: list[str]) -> list[nn.Module]:
+    paths = {found[1] for name in parameters if (found := _PROJECTION.fullmatch(name))}
+    modules = (item for name, model in models.items() for item in model.named_modules(prefix=name))
+    return [module for name, module in modules if name in paths] if paths else []
 
 
 def _settle(model: nn.Module, entry: _Entry) -> None:
@@ -108,7 +150,7 @@ def _detach(model: nn.Module, entry: _Entry) -> None:
 def _as_strength(value: Any) -> float:
     if isinstance(value, str | bytes) or not hasattr(value, "__float__"):
         raise TypeError(f"A strength is a number, not {value!r}.")
-    _core.make_strength(float(value))  # refuses what f32 cannot hold
+    _core.Strength(float(value))  # refuses what f32 cannot hold
     return float(value)
 
 
@@ -145,12 +187,13 @@ class AdapterStack(Mapping[str, AdapterReport]):
         origin = AdapterSource(source, folders)
         name = self._choose_name(origin, name)
         earlier = self._entries(name)
-        if (
-            earlier
-            and earlier[0][1].version == origin.version
-            and convert_key is None
-            and not strict
-        ):
+        models = components_of(self._target)
+        version, bound_to = (
+            (origin.version, convert_key and object()),
+            [id(model) for model in models.values()],
+        )
+        is_current = any((e.version, e.bound_to) == (version, bound_to) for _, e in earlier)
+        if is_current and convert_key is None and not (strict and self[name].skipped):
             self.set_strength(name, strength)
             return self[name]
         if earlier and origin.is_empty_table:
@@ -161,7 +204,6 @@ class AdapterStack(Mapping[str, AdapterReport]):
             return emptied
 
         slots = slots_of(self._target)
-        models = components_of(self._target)
         bound = origin.read(convert_key, progress).bind(
             [slot.describe() for slot in slots], list(models), strict
         )
@@ -175,10 +217,22 @@ class AdapterStack(Mapping[str, AdapterReport]):
             for full in report.parameters
         }
         order = max((entry.order for _, entry in self._entries()), default=0) + 1
+        attentions = _attentions_around(models, report.parameters)
         entry = _Entry(
-            report, _core.make_strength(strength), places, origin.path, origin.version, order
+            report,
+            _core.Strength(strength),
+            places,
+            origin.path,
+            version,
+            bound_to,
+            attentions,
+            order,
         )
-        with self._replacing(earlier, self._split(entry)), torch.inference_mode(False):
+        _refuse_fused(entry)
+        parts = self._split(entry)
+        # What was added to one model by itself stays there, unless this reaches that model too.
+        earlier = [(m, e) for m, e in earlier if e.prefix or any(m is model for model, _ in parts)]
+        with self._replacing(earlier, parts), torch.inference_mode(False):
             bound.attach(
                 entry.strength, {full: _loans.borrow(*place) for full, place in places.items()}
             )
@@ -190,11 +244,13 @@ class AdapterStack(Mapping[str, AdapterReport]):
             raise TypeError("Give a name and a strength, or a dict of strengths alone.")
         wanted = name if isinstance(name, Mapping) else {name: strength}
         changes = [
-            (entry, _as_strength(value))
+            (model, entry, _as_strength(value))
             for n, value in wanted.items()
-            for _, entry in self._require(n)
+            for model, entry in self._require(n)
         ]
-        before = [(entry, entry.report.strength) for entry, _ in changes]
+        before = [(model, entry, entry.report.strength) for model, entry, _ in changes]
+        for _, entry, _ in changes:
+            _refuse_fused(entry)
         try:
             self._write_strengths(changes)
         except BaseException:
@@ -219,7 +275,9 @@ class AdapterStack(Mapping[str, AdapterReport]):
         By default rounding is stochastic, so that a delta smaller than a step survives on average.
         """
         _core.merge_all({}, rounding, None)  # refuses an unknown rounding
-        states = [_state_of(model) for model in components_of(self._target).values()]
+        for model in components_of(self._target).values():
+            _state_of(model)
+        states = [state for _, state in _states_within(self._target)]
         before = [(state.merged, state.rounding) for state in states]
         try:
             qualities = self._set_modes(states, [(True, rounding)] * len(states), progress)
@@ -233,20 +291,27 @@ class AdapterStack(Mapping[str, AdapterReport]):
 
     def unmerge(self) -> None:
         """Makes the stack live again, over the original weights."""
-        states = [_state_of(model) for model in components_of(self._target).values()]
+        states = [state for _, state in _states_within(self._target)]
         self._set_modes(states, [(False, None)] * len(states))
 
     @property
     def merged(self) -> bool:
-        return any(state.merged for _, state in self._states())
+        return any(state.merged for _, state in _states_within(self._target))
 
     def cache_key(self) -> tuple[Any, ...]:
         """Equal for two stacks that give the same weights from the same base."""
-        entries = [self._entries(name)[0][1] for name in self]
-        modes = tuple(
-            (state.merged, state.rounding) for _, state in self._states() if state.entries
+        return tuple(
+            (
+                type(model).__name__,
+                entry.prefix,
+                entry.report.reference,
+                entry.version,
+                entry.report.strength,
+                _state_of(model).merged,
+                _state_of(model).rounding,
+            )
+            for model, entry in sorted(self._entries(), key=lambda item: item[1].order)
         )
-        return (*((e.report.reference, e.version, e.report.strength) for e in entries), modes)
 
     def __getitem__(self, name: str) -> AdapterReport:
         return self._require(name)[0][1].report
@@ -262,14 +327,15 @@ class AdapterStack(Mapping[str, AdapterReport]):
         mode = "merged" if self.merged else "live"
         return "\n".join([f"{len(self)} adapters, {mode}", *map(repr, self.values())])
 
-    def _states(self) -> list[tuple[nn.Module, _State]]:
-        models = components_of(self._target).values()
-        return [(model, _state_of(model)) for model in models if _ATTRIBUTE in model.__dict__]
-
     def _entries(self, name: str | None = None) -> list[tuple[nn.Module, _Entry]]:
+        # Strengths change between steps, so a known name is found without a walk.
+        models = components_of(self._target).values()
+        states = [(model, _state_of(model)) for model in models if _ATTRIBUTE in model.__dict__]
+        if not any(name in state.entries for _, state in states):
+            states = _states_within(self._target)
         return [
             (model, entry)
-            for model, state in self._states()
+            for model, state in states
             for entry in state.entries.values()
             if name in (None, entry.report.name)
         ]
@@ -304,7 +370,18 @@ class AdapterStack(Mapping[str, AdapterReport]):
                 n.removeprefix(prefix): p for n, p in entry.places.items() if n.startswith(prefix)
             }
             if places:
-                parts.append((model, replace(entry, places=places, prefix=prefix)))
+                inside = set(model.modules()) if entry.attentions else set()
+                parts.append(
+                    (
+                        model,
+                        replace(
+                            entry,
+                            places=places,
+                            prefix=prefix,
+                            attentions=[a for a in entry.attentions if a in inside],
+                        ),
+                    )
+                )
         return parts
 
     @contextmanager
@@ -312,42 +389,47 @@ class AdapterStack(Mapping[str, AdapterReport]):
         self, old: list[tuple[nn.Module, _Entry]], new: list[tuple[nn.Module, _Entry]]
     ) -> Iterator[None]:
         """Takes `old` off once the body has attached `new`, or takes `new` off if that fails."""
+        for _, entry in old:
+            _refuse_fused(entry)
         try:
             for _, entry in old:
-                _core.write_strength(entry.strength, 0)  # as good as gone, and easy to undo
+                entry.strength.set(0)  # as good as gone, and easy to undo
             yield
             for model, entry in new:
                 _settle(model, entry)
                 _state_of(model).entries[entry.report.name] = entry
-            self._sync_merged()
+            self._follow_changes()
         except BaseException:
             for model, entry in old:
-                _core.write_strength(entry.strength, entry.report.strength)
+                entry.strength.set(entry.report.strength)
                 _state_of(model).entries[entry.report.name] = entry
             self._take_off(new)
             raise
-        self._take_off(old)
+        if old:
+            self._take_off(old)
 
     def _take_off(self, entries: list[tuple[nn.Module, _Entry]]) -> None:
         for model, entry in entries:
             _detach(model, entry)
             if _state_of(model).entries.get(entry.report.name) is entry:
                 del _state_of(model).entries[entry.report.name]
-        self._sync_merged()
+        self._follow_changes()
 
-    def _write_strengths(self, changes: list[tuple[_Entry, float]]) -> None:
-        for entry, value in changes:
-            _core.write_strength(entry.strength, value)
+    def _write_strengths(self, changes: list[tuple[nn.Module, _Entry, float]]) -> None:
+        for _, entry, value in changes:
+            entry.strength.set(value)
             entry.report = replace(entry.report, strength=value)
-        self._sync_merged()
+        if any(_state_of(model).merged for model, _, _ in changes):
+            self._follow_changes()
 
-    def _sync_merged(self) -> None:
-        for _, state in self._states():
+    def _follow_changes(self) -> None:
+        for _, state in _states_within(self._target):
             if state.merged:
                 state.sync_merged()
+        replan(self._target)
 
-    @staticmethod
     def _set_modes(
+        self,
         states: list[_State],
         modes: list[tuple[bool, Rounding | None]],
         progress: Progress | None = None,
@@ -359,6 +441,7 @@ class AdapterStack(Mapping[str, AdapterReport]):
                 state.sync_merged()
             state.merged, state.rounding = merged, rounding
             qualities.append(state.sync_merged(progress))
+        replan(self._target)
         return qualities
 
 

@@ -22,15 +22,22 @@ class StoredTensor(Tensor):
     values, with live adapters included. Storage stays as it is whatever the tensor is cast to."""
 
     _handle: Tensor
+    _stands_for: Tensor | None = None
+    """The parameter that waits while adapters act on this one."""
 
     @staticmethod
     def __new__(
         cls: type[StoredTensor],
         handle: Tensor,
-        shape: Any,
-        dtype: torch.dtype,
-        device: torch.device,
+        shape: Any = None,
+        dtype: torch.dtype | None = None,
+        device: torch.device | None = None,
+        **as_parameter: Any,
     ) -> StoredTensor:
+        if shape is None:  # accelerate rebuilds parameters so, and would drop their adapters
+            raise RuntimeError(
+                "accelerate cannot offload Flyweight's weights. Use fw.place(model, vram=..., ram=...)."
+            )
         # An inference tensor could never be used in training, or be a view of an ordinary one.
         with torch.inference_mode(False):
             tensor: StoredTensor = Tensor._make_wrapper_subclass(
@@ -63,6 +70,12 @@ class StoredTensor(Tensor):
         array = self.dequantize().numpy(force=force)
         array.flags.writeable = False
         return array
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.dequantize().__dlpack__(**options)
+
+    def share_memory_(self) -> StoredTensor:
+        return self  # nothing writes to a weight's memory, so a forked process shares it already
 
     def tolist(self) -> Any:
         return self.dequantize().tolist()
@@ -120,7 +133,7 @@ class StoredTensor(Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         if func in (aten.detach.default, aten.alias.default):
-            return _recast(args[0], args[0].dtype, args[0].device)
+            return _succeeding(args[0], _recast(args[0], args[0].dtype, args[0].device))
         if func is aten._to_copy.default:
             return _to_copy(*args, **kwargs)
         # In inference mode, `to` and its like arrive whole.
@@ -135,9 +148,7 @@ class StoredTensor(Tensor):
 
 
 def wrap(weight: _core.LiveWeight, dtype: torch.dtype) -> StoredTensor:
-    return StoredTensor(
-        _core.make_handle(weight), weight.shape, dtype, weight.cell.weight.codes.device
-    )
+    return StoredTensor(_core.make_handle(weight), weight.shape, dtype, weight.stored.device)
 
 
 def as_parameter(weight: _core.LiveWeight, dtype: torch.dtype) -> nn.Parameter:
@@ -155,8 +166,7 @@ def live_weight(tensor: Tensor) -> _core.LiveWeight:
 
 def stored_weight(tensor: Tensor) -> _core.Weight:
     """What is stored: merged adapters are in it, and live ones are not."""
-    live = live_weight(tensor)
-    return live.merged or live.cell.weight
+    return live_weight(tensor).stored
 
 
 def _rebuild(
@@ -172,6 +182,13 @@ def _is_real(tensor: StoredTensor) -> bool:
 
 def _recast(tensor: StoredTensor, dtype: torch.dtype, device: torch.device) -> StoredTensor:
     return StoredTensor(tensor._handle, tensor.shape, dtype, device)
+
+
+def _succeeding(old: StoredTensor, new: StoredTensor) -> StoredTensor:
+    """`Module.to` puts a converted, detached copy in a parameter's place."""
+    if old._stands_for is not None:
+        new._stands_for = old._stands_for
+    return new
 
 
 def _decode(
@@ -190,7 +207,8 @@ def _to_copy(tensor: StoredTensor, **options: Any) -> Tensor:
     if not _is_real(tensor):
         return _recast(tensor, dtype, device)
     # A copy has its own place for a base weight, so that a write to it leaves the original alone.
-    return wrap(live_weight(tensor).to(device), dtype)
+    device = torch.empty(0, device=device).device  # with the index that tensors report
+    return _succeeding(tensor, wrap(live_weight(tensor).to(device), dtype))
 
 
 def _run_decoded(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -200,7 +218,7 @@ def _run_decoded(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
 
 def _check_writable(tensor: StoredTensor, replaces_all: bool) -> None:
     live = live_weight(tensor)
-    if live.merged is not None or tensor.shape != live.cell.weight.codes.shape:
+    if live.merged is not None or live.shape != live.cell.weight.shape:
         raise RuntimeError(
             "This weight has adapters merged in or is widened by one. "
             "Remove them first, with fw.adapters(model)."
@@ -209,7 +227,8 @@ def _check_writable(tensor: StoredTensor, replaces_all: bool) -> None:
         raise RuntimeError(
             f"This {tensor.format} weight cannot be changed in place: rounding would lose the "
             "change. For a LoRA, use fw.adapters(model).add(...) and, to fuse it, .merge(). "
-            "To replace the weight, use load_state_dict() or fw.load()."
+            "If this was fuse_lora(), undo its part with unfuse_lora(). To replace the weight, use "
+            "load_state_dict() or fw.load(); to train it, leave it out with fw.quantize(keep=...)."
         )
 
 
@@ -267,14 +286,29 @@ def _for_use(value: Any, like: Tensor) -> Any:
     return value
 
 
+def _decoding_again(output: Tensor, saved_as: str, weight: Any) -> Tensor:
+    """Makes the backward pass decode the weight again, instead of holding a full-size copy."""
+    if torch.compiler.is_compiling() or output.grad_fn is None or not _is_frozen(weight):
+        return output
+    saved = getattr(output.grad_fn, f"_raw_saved_{saved_as}", None)
+    if saved is not None and saved.unpack_hook is None and saved.data is not None:
+        handle = _operators.freeze(weight._handle)
+        saved.register_hooks(
+            lambda values: (values.shape, values.dtype, values.device),
+            lambda form: _operators.decode(handle, *form, False),
+        )
+    return output
+
+
 def _cast_on_use(func: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     if not input.is_floating_point():
         return func(input, *args, **kwargs)
-    return func(
+    output = func(
         input,
         *[_for_use(value, input) for value in args],
         **{name: _for_use(value, input) for name, value in kwargs.items()},
     )
+    return _decoding_again(output, "weight", args[0] if args else kwargs.get("weight"))
 
 
 def _linear(
@@ -292,7 +326,8 @@ def _addmm(
     func: Callable[..., Tensor], input: Tensor, mat1: Tensor, mat2: Tensor, **kwargs: Any
 ) -> Tensor:
     """GPT-2's Conv1D."""
-    return func(_for_use(input, mat1), mat1, _for_use(mat2, mat1), **kwargs)
+    output = func(_for_use(input, mat1), mat1, _for_use(mat2, mat1), **kwargs)
+    return _decoding_again(output, "mat2", mat2)
 
 
 def _embedding(
@@ -332,12 +367,25 @@ def _set_data(func: Callable[..., None], tensor: Tensor, value: Tensor) -> None:
     if not isinstance(tensor, StoredTensor):
         return func(tensor, value.dequantize())
     if not isinstance(value, StoredTensor):
-        _check_writable(tensor, replaces_all=False)
+        if value.itemsize == 1:
+            raise RuntimeError(
+                "A Flyweight weight cannot be cast to 8 bits. Use fw.quantize in place of layerwise casting."
+            )
+        resizes = value.shape != tensor.shape and not live_weight(tensor).edit_count
+        _check_writable(tensor, replaces_all=resizes)
         value = wrap(live_weight(value), value.dtype)
     func(tensor, value)
     tensor._handle = value._handle
     tensor.__dict__.pop("_values", None)
     return None
+
+
+def _set_requires_grad(
+    func: Callable[..., Any], tensor: StoredTensor, requires_grad: bool = True
+) -> Any:
+    if tensor._stands_for is not None and isinstance(tensor, nn.Parameter):
+        tensor._stands_for.requires_grad_(requires_grad)
+    return func(tensor, requires_grad)
 
 
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {
@@ -346,6 +394,8 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     torch.addmm: _addmm,
     Tensor.__setitem__: _set_item,
     Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
+    Tensor.requires_grad.__set__: _set_requires_grad,  # type: ignore[attr-defined]
+    Tensor.requires_grad_: _set_requires_grad,
     F.conv1d: _cast_on_use,
     F.conv2d: _cast_on_use,
     F.conv3d: _cast_on_use,

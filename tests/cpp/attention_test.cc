@@ -52,6 +52,19 @@ TEST_P(Attention, OneKeyThatAllQueriesFavourDoesNotDrownTheRest) {
   }
 }
 
+TEST_P(Attention, IsAccurateOrDeclinesWhenOneKeysValueIsTinyOrHuge) {
+  for (const auto& [lead, gain] : {std::pair{9.0, 0.02}, {-20.0, 100.0}, {-20.0, 1e4}}) {
+    const at::Tensor query = gaussian({1, 1, 64, 64}, 0.3);
+    const at::Tensor key = gaussian({1, 1, 128, 64}, 0.3);
+    const at::Tensor value = gaussian({1, 1, 128, 64});
+    query.select(3, 0).fill_(3);
+    key.select(2, 0).select(2, 0).fill_(lead / 3);
+    value.select(2, 0).mul_(gain);
+    const double found = error(query, key, value, 1);
+    EXPECT_TRUE(std::isinf(found) || found < 1e-3) << lead << ' ' << found;
+  }
+}
+
 TEST_P(Attention, TakesRowsOfZerosAndBf16) {
   const at::Tensor query = gaussian({1, 2, 100, 64});
   const at::Tensor key = gaussian({1, 2, 100, 64});

@@ -109,7 +109,9 @@ TEST_P(Linear, TakesEmptyShapes) {
                           bias.expand({20, 8})));
   Recipe rank_zero = random_weight(8, 64, Format::kInt8);
   rank_zero.steps.push_back(low_rank_step(gaussian({0, 64}), gaussian({8, 0}), 1));
-  EXPECT_LT(error(gaussian({20, 64}), rank_zero), kTolerance);
+  for (const std::int64_t tokens : kTokenCounts) {
+    EXPECT_LT(error(gaussian({tokens, 64}), rank_zero), kTolerance);
+  }
 }
 
 TEST_P(Linear, RowsOfZerosGiveExactZeros) {

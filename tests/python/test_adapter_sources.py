@@ -168,7 +168,7 @@ class TestReports:
         assert len(caught) == 1
         assert sorted(report.applied) == sorted(good)
         assert sorted(key for keys in report.skipped.values() for key in keys) == sorted(bad)
-        assert report.skipped["the layer's set of tensors is incomplete"] == [
+        assert report.skipped["the layer's set of tensors is incomplete or of an unknown kind"] == [
             "1.lokr_w1",
             "2.lora_up.weight",
         ]

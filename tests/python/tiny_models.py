@@ -1,6 +1,7 @@
 """Tiny random models of real architectures, and a forward pass for each."""
 
 import diffusers
+import tokenizers
 import torch
 import transformers
 
@@ -135,3 +136,22 @@ def inputs(model):
 @torch.no_grad()
 def run(model, **changes):
     return model(**inputs(getattr(model, "_orig_mod", model)) | changes)[0]
+
+
+def flux_pipeline():
+    """Whole, from prompt to picture."""
+
+    def tokenizer(length):
+        words = {word: i for i, word in enumerate(["?", "pad", "end", "a", "red", "blue", "fox"])}
+        backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="?"))
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+        return transformers.PreTrainedTokenizerFast(
+            tokenizer_object=backend, pad_token="pad", model_max_length=length
+        )
+
+    vae = diffusers.AutoencoderKL(block_out_channels=(8,), norm_num_groups=2, shift_factor=0.1)
+    transformer = flux(joint_attention_dim=64, pooled_projection_dim=64)
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
+    return diffusers.FluxPipeline(
+        scheduler, vae, clip(), tokenizer(16), t5(), tokenizer(512), transformer
+    )

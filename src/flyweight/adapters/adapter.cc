@@ -28,6 +28,7 @@ using KeyGroups = std::map<std::string, std::map<std::string, std::string>>;
 
 KeyGroups group_keys(const Source& source, const ReadOptions& options, Adapter& adapter) {
   KeyGroups groups;
+  std::map<std::tuple<std::string, std::string, std::string>, std::string> meanings;
   for (const std::string& key : source.keys) {
     const std::optional<std::string> name = options.convert_key ? options.convert_key(key) : key;
     const std::optional<KeyParts> parts = name ? split_key(*name) : std::nullopt;
@@ -38,7 +39,11 @@ KeyGroups group_keys(const Source& source, const ReadOptions& options, Adapter& 
     } else if (!parts) {
       adapter.skipped["unknown suffix"].push_back(key);
     } else {
-      const auto [earlier, fresh] = groups[parts->layer].emplace(parts->role, key);
+      groups[parts->layer].emplace(parts->role, key);
+      const LayerName layer = parse_layer_name(parts->layer);
+      const std::string component = layer.component.empty() ? "transformer" : layer.component;
+      const auto [earlier, fresh] =
+          meanings.emplace(std::tuple(component, layer.candidates.back(), parts->role), key);
       TORCH_CHECK_VALUE(fresh, adapter.origin, " is ambiguous: ", earlier->second, " and ", key,
                         " mean the same tensor. Keep one adapter to a file.");
     }
@@ -108,7 +113,7 @@ void read_layer(const Source& source, const std::string& name,
   // Part of a layer's patch is worse than none of it.
   if (problem.empty() &&
       (!tensors.tensors.empty() || (layer.weight_patches.empty() && layer.bias_patches.empty()))) {
-    problem = "the layer's set of tensors is incomplete";
+    problem = "the layer's set of tensors is incomplete or of an unknown kind";
   }
   if (problem.empty()) {
     adapter.layers.push_back(std::move(layer));

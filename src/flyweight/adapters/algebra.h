@@ -78,6 +78,9 @@ class Algebra {
   /// Whether `apply` adds `strength` times a delta that does not depend on the weight.
   [[nodiscard]] virtual bool additive() const { return false; }
 
+  /// Whether a row of the result depends on other rows of the weight.
+  [[nodiscard]] virtual bool mixes_rows(const Patch& /*patch*/) const { return false; }
+
   /// Whether its tensors are laid out as the weight is stored, even if that is transposed.
   [[nodiscard]] virtual bool follows_storage() const { return false; }
 

@@ -226,6 +226,10 @@ BoundAdapter bind_adapter(const Adapter& adapter, std::span<const ParameterInfo>
       bound.new_biases.merge(match.new_biases);
       for (BoundPatch& patch : match.patches) {
         for (const ParameterRows& piece : patch.pieces) report.parameters.insert(piece.parameter);
+        if (patch.width)
+          report.notes.push_back(c10::str("It was trained with ", *patch.width, " inputs to ",
+                                          patch.pieces.front().parameter,
+                                          ". A narrower layer is widened, at any strength."));
         bound.patches.push_back(std::move(patch));
       }
     }

@@ -16,7 +16,7 @@ struct Prefix {
 };
 
 /// Where one prefix starts with another, the longer comes first.
-constexpr std::array<Prefix, 27> kPrefixes{{
+constexpr std::array<Prefix, 29> kPrefixes{{
     {"model.diffusion_model.", "transformer", "ComfyUI"},
     {"diffusion_model.", "transformer", "ComfyUI"},
     {"transformer.", "transformer", "diffusers"},
@@ -42,6 +42,8 @@ constexpr std::array<Prefix, 27> kPrefixes{{
     {"text_encoders.clip_g.transformer.", "text_encoder_2", "ComfyUI"},
     {"text_encoders.t5xxl.transformer.", "text_encoder_3", "ComfyUI"},
     {"text_encoders.umt5xxl.transformer.", "text_encoder", "ComfyUI"},
+    {"_orig_mod.", "", "saved from torch.compile"},
+    {"module.", "", "saved from distributed training"},
     {"vae.", "vae", "diffusers"},
     {"lora_vae_", "vae", "kohya"},
 }};
@@ -87,7 +89,7 @@ std::string without_adapter_name(std::string key) {
     if (found == std::string::npos) continue;
     const std::size_t start = found + holder.size();
     const std::string name = key.substr(start, key.find('.', start) - start);
-    if (name != "weight" && name != "bias") key.erase(start - 1, name.size() + 1);
+    if (!name.starts_with("weight") && name != "bias") key.erase(start - 1, name.size() + 1);
   }
   return key;
 }
@@ -95,10 +97,15 @@ std::string without_adapter_name(std::string key) {
 /// The longest first.
 const std::vector<Algebra::Spelling>& all_spellings() {
   static const std::vector<Algebra::Spelling> all = [] {
-    std::vector<Algebra::Spelling> spellings{{".alpha", "alpha"},
-                                             {".reshape_weight", "new_shape"},
-                                             {".patch_strength", "patch_strength"},
-                                             {".patch_rows", "patch_rows"}};
+    std::vector<Algebra::Spelling> spellings{
+        {".alpha", "alpha"},
+        {".reshape_weight", "new_shape"},
+        {".patch_strength", "patch_strength"},
+        {".patch_rows", "patch_rows"},
+        // No algebra takes these, so a layer that needs them is skipped whole.
+        {".lora_E", "AdaLoRA"},
+        {".lora_A.weight_scale", "down_scale"},
+        {".lora_B.weight_scale", "up_scale"}};
     for (const Algebra* algebra : algebras()) {
       std::ranges::copy(algebra->spellings(), std::back_inserter(spellings));
     }

@@ -8,25 +8,7 @@
 namespace flyweight {
 namespace {
 
-bool same_recipe(const Recipe& a, const Recipe& b) {
-  return a.base.codes().is_same(b.base.codes()) && a.shape == b.shape &&
-         std::ranges::equal(a.steps, b.steps, [](const Recipe::Step& x, const Recipe::Step& y) {
-           return x.edit == y.edit && x.strength == y.strength;
-         });
-}
-
-/// A recipe, and those of the other tensors that its edits read.
-std::vector<Recipe> with_siblings(const Recipe& recipe) {
-  std::vector<Recipe> recipes{recipe};
-  for (const Recipe::Step& step : recipe.steps) {
-    for (const Edit::Piece& piece : step.edit->pieces) {
-      if (!piece.sibling) continue;
-      std::ranges::move(with_siblings(piece.sibling->unmerged_recipe()),
-                        std::back_inserter(recipes));
-    }
-  }
-  return recipes;
-}
+double strength_of(const Edit& edit) { return edit.own_strength * edit.strength->get(); }
 
 /// Restates a LoRA in the rows and layout of the one tensor, where products can fuse it.
 void rebase_low_rank(Edit& edit, std::int64_t rows) {
@@ -46,28 +28,28 @@ void rebase_low_rank(Edit& edit, std::int64_t rows) {
   edit.patch = low_rank_patch(down, up, edit.patch.scale);
 }
 
-Edit make_edit(const BoundPatch& bound, const at::Tensor& strength, const std::string& parameter,
-               const LiveWeights& weights) {
-  const Weight base = weights.at(parameter)->cell()->weight();
-  const std::int64_t rows = row_count(base.shape());
+Edit make_edit(const BoundPatch& bound, const SharedStrength& strength,
+               const std::string& parameter, const LiveWeights& weights) {
+  const LazyWeight::Pointer base = weights.at(parameter)->cell()->weight();
+  const std::int64_t rows = row_count(base->form().shape());
   Edit edit{bound.patch, strength, bound.strength, {}, bound.transposed, bound.width};
   if (bound.pieces.size() > 1 || bound.pieces.front().rows != rows) {
     for (const ParameterRows& piece : bound.pieces) {
       edit.pieces.push_back(
           {piece.parameter == parameter, piece.first_row, piece.rows, piece.parameter, nullptr});
-      if (edit.pieces.back().own || bound.patch.algebra->additive()) continue;
+      if (edit.pieces.back().own || !bound.patch.algebra->mixes_rows(bound.patch)) continue;
       const LiveWeight& other = *weights.at(piece.parameter);
       edit.pieces.back().sibling = std::make_shared<LiveWeight>(other.cell(), other.edits());
     }
   }
   if (is_low_rank(edit.patch)) rebase_low_rank(edit, rows);
-  edit.patch = edit.patch.to(base.device());
+  edit.patch = edit.patch.to(base->device());
   return edit;
 }
 
 }  // namespace
 
-Weight WeightCell::weight() const {
+LazyWeight::Pointer WeightCell::weight() const {
   const std::scoped_lock lock(mutex_);
   return weight_;
 }
@@ -77,7 +59,7 @@ std::optional<Quantization> WeightCell::requested() const {
   return requested_;
 }
 
-void WeightCell::store(Weight weight, std::optional<Quantization> requested) {
+void WeightCell::store(LazyWeight::Pointer weight, std::optional<Quantization> requested) {
   const std::scoped_lock lock(mutex_);
   std::swap(weight_, weight);  // the old one is freed outside the lock
   requested_ = requested;
@@ -88,35 +70,55 @@ Edits LiveWeight::edits() const {
   return edits_;
 }
 
-Recipe LiveWeight::unmerged_recipe() const {
-  Recipe recipe{cell_->weight()};
+LazyWeight::Pointer LiveWeight::stored() const {
+  LazyWeight::Pointer weight = merged();
+  return weight ? weight : cell_->weight();
+}
+
+Recipe LiveWeight::recipe(bool backward) const {
+  if (const LazyWeight::Pointer weight = merged()) return {weight->for_use(backward)};
+  return recipe_over(cell_->weight()->for_use(backward));
+}
+
+Recipe LiveWeight::recipe_over(Weight base) const {
+  Recipe recipe{std::move(base)};
   for (std::shared_ptr<const Edit>& edit : edits()) {
     if (edit->width) recipe.shape[1] = std::max(recipe.shape[1], *edit->width);
-    const double strength = edit->own_strength * read_strength(edit->strength);
-    if (strength != 0) recipe.steps.push_back({std::move(edit), strength});
+    if (const double strength = strength_of(*edit); strength != 0)
+      recipe.steps.push_back({std::move(edit), strength});
   }
   return recipe;
 }
 
-Recipe LiveWeight::recipe() const {
-  if (std::optional<Weight> weight = merged()) return {std::move(*weight)};
-  return unmerged_recipe();
+void LiveWeight::list_ingredients(Ingredients& ingredients) const {
+  ingredients.emplace_back(cell_->weight(), 1);
+  for (const auto& edit : edits()) {
+    const double strength = strength_of(*edit);
+    if (strength == 0 && !edit->width) continue;
+    ingredients.emplace_back(edit, strength);
+    for (const Edit::Piece& piece : edit->pieces) {
+      if (piece.sibling) piece.sibling->list_ingredients(ingredients);
+    }
+  }
 }
 
-std::optional<Weight> LiveWeight::merged() const {
+LazyWeight::Pointer LiveWeight::merged() const {
   std::unique_lock lock(mutex_);
   const std::shared_ptr<const Merged> merged = merged_;
   lock.unlock();
-  if (!merged ||
-      !std::ranges::equal(merged->sources, with_siblings(unmerged_recipe()), same_recipe))
-    return std::nullopt;
-  return merged->weight;
+  if (!merged) return nullptr;
+  Ingredients now;
+  list_ingredients(now);
+  return now == merged->ingredients ? merged->weight : nullptr;
 }
 
-void LiveWeight::set_merged(std::optional<Weight> merged) {
+void LiveWeight::set_merged(LazyWeight::Pointer merged) {
   std::shared_ptr<const Merged> replacement;
-  if (merged)
-    replacement = std::make_shared<const Merged>(Merged{*merged, with_siblings(unmerged_recipe())});
+  if (merged) {
+    Ingredients ingredients;
+    list_ingredients(ingredients);
+    replacement = std::make_shared<const Merged>(Merged{std::move(merged), std::move(ingredients)});
+  }
   const std::scoped_lock lock(mutex_);
   merged_.swap(replacement);
 }
@@ -126,9 +128,9 @@ void LiveWeight::add_edit(Edit edit) {
   edits_.push_back(std::make_shared<const Edit>(std::move(edit)));
 }
 
-void LiveWeight::remove_edits(const at::Tensor& strength) {
+void LiveWeight::remove_edits(const SharedStrength& strength) {
   Edits kept = edits();
-  std::erase_if(kept, [&](const auto& edit) { return edit->strength.is_same(strength); });
+  std::erase_if(kept, [&](const auto& edit) { return edit->strength == strength; });
   for (const auto& edit : kept) {
     for (const Edit::Piece& piece : edit->pieces) {
       if (piece.sibling) piece.sibling->remove_edits(strength);
@@ -150,22 +152,52 @@ void LiveWeight::update_siblings(const LiveWeights& weights) const {
   }
 }
 
-std::shared_ptr<LiveWeight> LiveWeight::to(at::Device device) const {
-  // Other weights' edits may read this cell.
-  const bool keeps_cell = !edits().empty() && cell_->weight().device() == device;
-  auto moved = std::make_shared<LiveWeight>(
-      keeps_cell ? cell_
-                 : std::make_shared<WeightCell>(cell_->weight().to(device), cell_->requested()));
-  for (const auto& edit : edits()) {
+void LiveWeight::move_edits(at::Device device) {
+  const LazyWeight::Pointer result = merged();
+  Edits moved = edits();
+  for (auto& edit : moved) {
     Edit copy = *edit;
     copy.patch = copy.patch.to(device);
-    moved->add_edit(std::move(copy));
+    edit = std::make_shared<const Edit>(std::move(copy));
   }
-  if (const std::optional<Weight> weight = merged()) moved->set_merged(weight->to(device));
+  {
+    const std::scoped_lock lock(mutex_);
+    edits_.swap(moved);
+  }
+  set_merged(result);
+}
+
+std::shared_ptr<LiveWeight> LiveWeight::to(at::Device device) const {
+  const LazyWeight::Pointer base = cell_->weight();
+  // Other weights' edits may read this cell.
+  const bool keeps_cell = !edits().empty() && base->device() == device;
+  auto moved = std::make_shared<LiveWeight>(
+      keeps_cell ? cell_ : std::make_shared<WeightCell>(base->to(device), cell_->requested()),
+      edits());
+  moved->move_edits(device);
+  if (const LazyWeight::Pointer weight = merged()) moved->set_merged(weight->to(device));
   return moved;
 }
 
-void attach(std::span<const BoundPatch> patches, const at::Tensor& strength,
+std::shared_ptr<LiveWeight> LiveWeight::snapshot() const {
+  std::shared_ptr<LiveWeight> copy = make_live(cell_->weight());
+  for (const auto& edit : edits()) {
+    Edit fixed = *edit;
+    fixed.strength = std::make_shared<Strength>(edit->strength->get());
+    for (Edit::Piece& piece : fixed.pieces) {
+      if (piece.sibling) piece.sibling = piece.sibling->snapshot();
+    }
+    copy->add_edit(std::move(fixed));
+  }
+  copy->set_merged(merged());
+  return copy;
+}
+
+std::shared_ptr<LiveWeight> make_live(LazyWeight::Pointer weight) {
+  return std::make_shared<LiveWeight>(std::make_shared<WeightCell>(std::move(weight)));
+}
+
+void attach(std::span<const BoundPatch> patches, const SharedStrength& strength,
             const LiveWeights& weights) {
   for (const BoundPatch& bound : patches) {
     // Every edit is made before any is added, so that each sees its siblings without this patch.

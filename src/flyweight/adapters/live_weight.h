@@ -5,7 +5,7 @@
 
 #include "flyweight/adapters/binding.h"
 #include "flyweight/adapters/recipe.h"
-#include "flyweight/quant/quantize.h"
+#include "flyweight/io/lazy_weight.h"
 
 namespace flyweight {
 
@@ -14,19 +14,20 @@ using LiveWeights = std::map<std::string, std::shared_ptr<LiveWeight>>;
 /// The place where a base weight is kept. Everything that reads it sees a new one.
 class WeightCell {
  public:
-  explicit WeightCell(Weight weight, std::optional<Quantization> requested = std::nullopt)
+  explicit WeightCell(LazyWeight::Pointer weight,
+                      std::optional<Quantization> requested = std::nullopt)
       : weight_(std::move(weight)), requested_(requested) {}
 
-  [[nodiscard]] Weight weight() const;
+  [[nodiscard]] LazyWeight::Pointer weight() const;
 
   /// What the user asked it to be stored as. Weights loaded later follow suit.
   [[nodiscard]] std::optional<Quantization> requested() const;
 
-  void store(Weight weight, std::optional<Quantization> requested);
+  void store(LazyWeight::Pointer weight, std::optional<Quantization> requested);
 
  private:
   mutable std::mutex mutex_;
-  Weight weight_;
+  LazyWeight::Pointer weight_;
   std::optional<Quantization> requested_;
 };
 
@@ -40,17 +41,26 @@ class LiveWeight {
   [[nodiscard]] const std::shared_ptr<WeightCell>& cell() const { return cell_; }
   [[nodiscard]] Edits edits() const;
 
-  /// What products use: the merged weight if there is one, else the base and the edits.
-  [[nodiscard]] Recipe recipe() const;
-  [[nodiscard]] Recipe unmerged_recipe() const;
+  /// The merged weight if there is one, else the base.
+  [[nodiscard]] LazyWeight::Pointer stored() const;
 
-  /// The merged weight, unless the base, an edit or a strength has changed since.
-  [[nodiscard]] std::optional<Weight> merged() const;
-  void set_merged(std::optional<Weight> merged);
+  /// What a layer uses: the merged weight, or the base and the edits. If the weight is streamed,
+  /// this holds its staging buffer.
+  [[nodiscard]] Recipe recipe(bool backward = false) const;
+
+  /// The edits over `base`, which is some form of the base weight.
+  [[nodiscard]] Recipe recipe_over(Weight base) const;
+  [[nodiscard]] Recipe outline() const { return recipe_over(cell_->weight()->form()); }
+
+  /// Null if there is none, or if the base, an edit or a strength has changed since.
+  [[nodiscard]] LazyWeight::Pointer merged() const;
+  void set_merged(LazyWeight::Pointer merged);
 
   void add_edit(Edit edit);
   /// Takes off the edits of the adapter with this strength.
-  void remove_edits(const at::Tensor& strength);
+  void remove_edits(const SharedStrength& strength);
+  /// Puts the edits' tensors on `device`.
+  void move_edits(at::Device device);
 
   /// Gives the other tensors that its edits read the bases that `weights` now has for them.
   void update_siblings(const LiveWeights& weights) const;
@@ -58,10 +68,17 @@ class LiveWeight {
   /// A copy on `device`, in a cell of its own unless it has edits and stays where it is.
   [[nodiscard]] std::shared_ptr<LiveWeight> to(at::Device device) const;
 
+  /// A copy that no later change reaches.
+  [[nodiscard]] std::shared_ptr<LiveWeight> snapshot() const;
+
  private:
+  /// Every base, edit and strength that the values depend on.
+  using Ingredients = std::vector<std::pair<std::shared_ptr<const void>, double>>;
+  void list_ingredients(Ingredients& ingredients) const;
+
   struct Merged {
-    Weight weight;
-    std::vector<Recipe> sources;
+    LazyWeight::Pointer weight;
+    Ingredients ingredients;
   };
 
   const std::shared_ptr<WeightCell> cell_;
@@ -70,8 +87,10 @@ class LiveWeight {
   std::shared_ptr<const Merged> merged_;
 };
 
+std::shared_ptr<LiveWeight> make_live(LazyWeight::Pointer weight);
+
 /// Adds each patch to the weights that it names.
-void attach(std::span<const BoundPatch> patches, const at::Tensor& strength,
+void attach(std::span<const BoundPatch> patches, const SharedStrength& strength,
             const LiveWeights& weights);
 
 }  // namespace flyweight

@@ -15,6 +15,12 @@
 namespace flyweight {
 namespace {
 
+/// A scale on a wide format is folded into the values.
+Quantization own_storage(const Weight& base) {
+  return Quantization(base.format(),
+                      traits(base.format()).quantized() ? base.scaling() : Scaling::kNone);
+}
+
 /// FNV-1a.
 std::uint32_t seed_of(const std::string& name) {
   std::uint32_t hash = 2166136261U;
@@ -110,9 +116,7 @@ MergedWeight merge(const Recipe& recipe, const std::string& name, const MergeOpt
   const Weight& base = recipe.base;
   TORCH_CHECK_VALUE(!base.device().is_meta(), name,
                     " has no values yet. Load the model before merging.");
-  const bool scaled_codes = traits(base.format()).quantized();
-  const Quantization storage = options.storage.value_or(
-      Quantization(base.format(), scaled_codes ? base.scaling() : Scaling::kNone));
+  const Quantization storage = options.storage.value_or(own_storage(base));
   if (recipe.is_bare()) return {options.storage ? quantize(base, storage) : base, {}};
   if (storage.format == Format::kF64)
     return {Weight(recipe.values(at::kDouble, base.device())), {}};
@@ -143,17 +147,36 @@ MergedWeight merge(const Recipe& recipe, const std::string& name, const MergeOpt
   return {result.to(base.device()), quality};
 }
 
+namespace {
+
+MergeQuality merge_in_place(LiveWeight& weight, const std::string& name,
+                            const MergeOptions& options) {
+  weight.set_merged(nullptr);  // frees the stale one first
+  const LazyWeight::Pointer base = weight.cell()->weight();
+  if (weight.outline().is_bare()) {
+    weight.set_merged(base);
+    return {};
+  }
+  const MergedWeight result = merge(weight.recipe_over(base->values()), name, options);
+  const auto merged = std::make_shared<LazyWeight>(
+      base, outline(result.weight.shape(), result.weight.format(), result.weight.scaling()),
+      [edits = weight.snapshot(), name, options](const Weight& source) {
+        return merge(edits->recipe_over(source), name, options).weight;
+      });
+  base->keep(std::nullopt);  // it can be made again
+  if (!merged->residence()) merged->keep(result.weight);
+  weight.set_merged(merged);
+  return result.quality;
+}
+
+}  // namespace
+
 MergeQuality merge_all(const LiveWeights& weights, std::optional<Rounding> rounding,
                        const Progress& progress) {
   MergeQuality quality;
   std::int64_t done = 0;
   for (const auto& [name, weight] : weights) {
-    if (!weight->merged()) {
-      weight->set_merged(std::nullopt);  // frees the stale one first
-      const MergedWeight result = merge(weight->unmerged_recipe(), name, {std::nullopt, rounding});
-      weight->set_merged(result.weight);
-      quality += result.quality;
-    }
+    if (!weight->merged()) quality += merge_in_place(*weight, name, {std::nullopt, rounding});
     if (progress) progress(++done, std::ssize(weights));
   }
   return quality;

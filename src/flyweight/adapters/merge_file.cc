@@ -3,6 +3,7 @@
 #include <ATen/ops/zeros.h>
 
 #include "flyweight/io/file_parameters.h"
+#include "flyweight/io/text.h"
 
 namespace flyweight {
 namespace {
@@ -13,8 +14,9 @@ class AdaptedFile {
   explicit AdaptedFile(const WeightFile& file) : file_(file) {}
 
   void add(BoundAdapter bound, double strength) {
-    const at::Tensor shared_strength = make_strength(strength);
+    const auto shared_strength = std::make_shared<Strength>(strength);
     new_biases_.merge(bound.new_biases);
+    repeat_on_tied_tables(bound.patches);
     for (BoundPatch& patch : bound.patches) {
       for (const ParameterRows& piece : patch.pieces)
         patches_on_[piece.parameter].insert(patches_.size());
@@ -49,12 +51,35 @@ class AdaptedFile {
   }
 
  private:
+  /// T5's files hold its one table under two names, and a loader may read either.
+  void repeat_on_tied_tables(std::vector<BoundPatch>& patches) const {
+    constexpr std::array<std::string_view, 2> kNames{"shared.weight",
+                                                     "encoder.embed_tokens.weight"};
+    for (BoundPatch patch : std::vector(patches)) {
+      for (std::size_t i = 0; i < kNames.size(); ++i) {
+        std::string& name = patch.pieces.front().parameter;
+        const std::string twin =
+            without_suffix(name, kNames[i]).value_or("?") + std::string(kNames[1 - i]);
+        const auto on_twin = [&](const BoundPatch& other) {
+          return other.pieces.front().parameter == twin;
+        };
+        if (!file_.entries().contains(twin) ||
+            file_.record(twin).shape != file_.record(name).shape ||
+            std::ranges::any_of(patches, on_twin))
+          continue;
+        name = twin;
+        patches.push_back(patch);
+        break;
+      }
+    }
+  }
+
   /// Collects a tensor, its patches, and the other tensors that those span.
   void gather(const std::string& name, LiveWeights& weights, std::set<std::size_t>& patches) const {
     if (weights.contains(name)) return;
     const Weight base =
         new_biases_.contains(name) ? Weight(at::zeros({new_biases_.at(name)})) : file_.weight(name);
-    weights[name] = std::make_shared<LiveWeight>(std::make_shared<WeightCell>(base));
+    weights[name] = make_live(std::make_shared<LazyWeight>(base));
     if (!is_patched(name)) return;
     for (const std::size_t index : patches_on_.at(name)) {
       patches.insert(index);
@@ -64,7 +89,7 @@ class AdaptedFile {
   }
 
   const WeightFile& file_;
-  std::vector<std::pair<BoundPatch, at::Tensor>> patches_;  ///< in stack order, with strengths
+  std::vector<std::pair<BoundPatch, SharedStrength>> patches_;  ///< in stack order, with strengths
   std::map<std::string, std::set<std::size_t>> patches_on_;
   std::map<std::string, std::int64_t> new_biases_;
 };

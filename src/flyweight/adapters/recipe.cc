@@ -3,25 +3,26 @@
 #include <ATen/ops/cat.h>
 
 #include <algorithm>
-#include <atomic>
 #include <cfloat>
 #include <cmath>
 
 #include "flyweight/adapters/algebras/lora.h"
 #include "flyweight/adapters/live_weight.h"
-#include "flyweight/quant/kernel_bridge.h"
 
 namespace flyweight {
 namespace {
 
-/// The rows that the trainer saw, stacked. An additive algebra never looks at them.
+at::Tensor values_of(const LiveWeight& sibling, const at::Tensor& like) {
+  return sibling.recipe_over(sibling.cell()->weight()->values())
+      .values(like.scalar_type(), like.device());
+}
+
+/// The rows that the trainer saw, stacked. Those that the algebra never looks at are zeros.
 at::Tensor join_pieces(const Edit& edit, const at::Tensor& own) {
   std::vector<at::Tensor> runs;
   for (const Edit::Piece& piece : edit.pieces) {
     if (piece.own || piece.sibling) {
-      const at::Tensor whole =
-          piece.own ? own
-                    : piece.sibling->unmerged_recipe().values(own.scalar_type(), own.device());
+      const at::Tensor whole = piece.own ? own : values_of(*piece.sibling, own);
       runs.push_back(whole.narrow(0, piece.first_row, piece.rows));
     } else {
       std::vector<std::int64_t> shape = own.sizes().vec();
@@ -49,21 +50,10 @@ void apply_edit(const Edit& edit, double strength, const at::Tensor& own) {
 
 }  // namespace
 
-at::Tensor make_strength(double value) {
-  at::Tensor strength = kernel_output({}, at::kFloat);
-  write_strength(strength, value);
-  return strength;
-}
-
-double read_strength(const at::Tensor& strength) {
-  return std::atomic_ref(*strength.data_ptr<float>()).load(std::memory_order_relaxed);
-}
-
-void write_strength(const at::Tensor& strength, double value) {
+void Strength::set(double value) {
   TORCH_CHECK_VALUE(std::abs(value) <= FLT_MAX, "A strength must be a finite number, not ", value,
                     ".");
-  std::atomic_ref(*strength.data_ptr<float>())
-      .store(static_cast<float>(value), std::memory_order_relaxed);
+  value_.store(static_cast<float>(value), std::memory_order_relaxed);
 }
 
 bool Recipe::is_sum_of_products() const {

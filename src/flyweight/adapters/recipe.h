@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 
 #include "flyweight/adapters/algebra.h"
@@ -9,11 +10,19 @@ namespace flyweight {
 
 class LiveWeight;
 
-/// One adapter's strength: an f32 CPU scalar that all its edits share, so that changing it is one
-/// store. It also identifies the adapter.
-at::Tensor make_strength(double value);
-double read_strength(const at::Tensor& strength);
-void write_strength(const at::Tensor& strength, double value);
+/// One adapter's strength. All its edits share it, so changing it is one store, and it identifies
+/// the adapter.
+class Strength {
+ public:
+  explicit Strength(double value) { set(value); }
+  [[nodiscard]] double get() const { return value_.load(std::memory_order_relaxed); }
+  void set(double value);
+
+ private:
+  std::atomic<float> value_;
+};
+
+using SharedStrength = std::shared_ptr<Strength>;
 
 /// A patch as one tensor of a model sees it. Immutable.
 struct Edit {
@@ -28,7 +37,7 @@ struct Edit {
   };
 
   Patch patch;
-  at::Tensor strength;
+  SharedStrength strength;
   double own_strength = 1;
   std::vector<Piece> pieces;  ///< empty if the trainer saw just this tensor
   bool transposed = false;

@@ -48,7 +48,7 @@ fs::path find_in_folder(const fs::path& folder) {
 }  // namespace
 
 Checkpoint::Shard::Shard(const fs::path& path)
-    : file(path), header(read_safetensors_header(file)), mapping(std::make_shared<Mapping>(file)) {}
+    : mapping(std::make_shared<Mapping>(path)), header(read_safetensors_header(mapping->file())) {}
 
 Checkpoint::Checkpoint(const fs::path& path)
     : path_(fs::is_directory(path) ? find_in_folder(path) : path) {
@@ -93,6 +93,12 @@ void Checkpoint::adopt(const std::string& name, const std::shared_ptr<Shard>& sh
   shards_.insert(shard);
 }
 
+std::map<fs::path, Metadata> Checkpoint::files() const {
+  std::map<fs::path, Metadata> found;
+  for (const auto& shard : shards_) found[shard->mapping->file().path()] = shard->header.metadata;
+  return found;
+}
+
 void Checkpoint::release_all_pages() const {
   for (const auto& shard : shards_) shard->mapping->release_pages();
 }
@@ -104,12 +110,9 @@ at::ScalarType Checkpoint::type_of(const std::string& name) const {
   return *record.type;
 }
 
-at::Tensor Checkpoint::read(const std::string& name) const {
+FileTensor Checkpoint::locate(const std::string& name) const {
   const TensorRecord& record = records_.at(name);
-  at::Tensor tensor = kernel_output(record.shape, type_of(name));
-  shard_of_.at(name)->file.read(record.offset,
-                                {static_cast<std::byte*>(tensor.data_ptr()), tensor.nbytes()});
-  return tensor;
+  return {shard_of_.at(name)->mapping, record.offset, type_of(name), record.shape};
 }
 
 std::map<std::string, at::Tensor> Checkpoint::read_all(
@@ -132,7 +135,7 @@ std::map<std::string, at::Tensor> Checkpoint::read_all(
   torch_threads().for_each(std::ssize(reads), [&](std::int64_t i, int) {
     try {
       const auto& [name, target] = reads[i];
-      shard_of_.at(name)->file.read(records_.at(name).offset, target);
+      shard_of_.at(name)->mapping->file().read(records_.at(name).offset, target);
       tensors.at(name) = prepare(name, tensors.at(name));
     } catch (...) {
       failures[i] = std::current_exception();
@@ -142,13 +145,6 @@ std::map<std::string, at::Tensor> Checkpoint::read_all(
     if (failure) std::rethrow_exception(failure);
   }
   return tensors;
-}
-
-at::Tensor Checkpoint::map(const std::string& name) const {
-  const TensorRecord& record = records_.at(name);
-  const at::ScalarType type = type_of(name);
-  if (record.bytes == 0 || record.offset % c10::elementSize(type) != 0) return read(name);
-  return shard_of_.at(name)->mapping->tensor(record.offset, record.shape, type);
 }
 
 }  // namespace flyweight

@@ -18,19 +18,20 @@ class Checkpoint {
   [[nodiscard]] const Metadata& metadata() const { return metadata_; }
   [[nodiscard]] const std::map<std::string, TensorRecord>& records() const { return records_; }
 
+  /// The path and the metadata of each of its safetensors files.
+  [[nodiscard]] std::map<std::filesystem::path, Metadata> files() const;
+
   /// Throws for a type that torch lacks.
   [[nodiscard]] at::ScalarType type_of(const std::string& name) const;
 
-  /// A tensor in memory of its own, read in one request.
-  [[nodiscard]] at::Tensor read(const std::string& name) const;
+  [[nodiscard]] FileTensor locate(const std::string& name) const;
+  [[nodiscard]] at::Tensor read(const std::string& name) const { return locate(name).read(); }
+  [[nodiscard]] at::Tensor map(const std::string& name) const { return locate(name).map(); }
 
   /// Every tensor, read by all threads into one allocation that they share. `prepare` is called on
   /// each by the thread that read it, while it is in cache, and its result is what is returned.
   [[nodiscard]] std::map<std::string, at::Tensor> read_all(
       const std::function<at::Tensor(const std::string& name, const at::Tensor&)>& prepare) const;
-
-  /// A read-only view of the file; or a copy, if the data is not aligned to its element size.
-  [[nodiscard]] at::Tensor map(const std::string& name) const;
 
   /// Takes every page that has been read through `map` out of the process's memory.
   void release_all_pages() const;
@@ -39,9 +40,8 @@ class Checkpoint {
   struct Shard {
     explicit Shard(const std::filesystem::path& path);
 
-    InputFile file;
-    SafetensorsHeader header;
     std::shared_ptr<Mapping> mapping;
+    SafetensorsHeader header;
   };
 
   void open_shards(const std::filesystem::path& index);

@@ -20,6 +20,26 @@ void require_regular(const fs::path& path, fs::file_status status) {
                     " is not a regular file.");
 }
 
+std::pair<std::int64_t, std::int64_t> size_and_time(int descriptor) {
+  struct stat status{};
+  fstat(descriptor, &status);
+  return {status.st_size, status.st_mtim.tv_sec * 1'000'000'000 + status.st_mtim.tv_nsec};
+}
+
+/// Returns the system's error number, or 0.
+int read_at_least(int descriptor, const fs::path& path, std::int64_t offset,
+                  std::span<std::byte> target, std::int64_t needed_bytes) {
+  for (std::int64_t done = 0; done < needed_bytes;) {
+    const ssize_t count =
+        pread(descriptor, target.data() + done, target.size() - done, offset + done);
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0) return errno;
+    TORCH_CHECK(count > 0, path.string(), " was cut short while it was being read.");
+    done += count;
+  }
+  return 0;
+}
+
 }  // namespace
 
 void throw_file_error(const fs::path& path, int error_number) {
@@ -30,20 +50,30 @@ InputFile::InputFile(fs::path path) : path_(std::move(path)) {
   require_regular(path_, fs::status(path_));
   descriptor_ = open(path_.c_str(), O_RDONLY | O_CLOEXEC);
   if (descriptor_ < 0) throw_file_error(path_, errno);
-  size_bytes_ = lseek(descriptor_, 0, SEEK_END);
+  uncached_descriptor_ = open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_DIRECT);
+  std::tie(size_bytes_, written_ns_) = size_and_time(descriptor_);
 }
 
-InputFile::~InputFile() { close(descriptor_); }
+InputFile::~InputFile() {
+  close(descriptor_);
+  if (uncached_descriptor_ >= 0) close(uncached_descriptor_);
+}
 
 void InputFile::read(std::int64_t offset, std::span<std::byte> target) const {
-  while (!target.empty()) {
-    const ssize_t count = pread(descriptor_, target.data(), target.size(), offset);
-    if (count < 0 && errno == EINTR) continue;
-    if (count < 0) throw_file_error(path_, errno);
-    TORCH_CHECK_VALUE(count > 0, path_.string(), " was cut short while it was being read.");
-    offset += count;
-    target = target.subspan(count);
+  if (const int error = read_at_least(descriptor_, path_, offset, target, std::ssize(target)))
+    throw_file_error(path_, error);
+}
+
+void InputFile::read_uncached(std::int64_t offset, std::span<std::byte> target,
+                              std::int64_t needed_bytes) const {
+  if (read_at_least(uncached_descriptor_, path_, offset, target, needed_bytes) != 0) {
+    read(offset, target.first(needed_bytes));
   }
+}
+
+void InputFile::require_unchanged() const {
+  TORCH_CHECK(size_and_time(descriptor_) == std::pair(size_bytes_, written_ns_), path_.string(),
+              " has been overwritten while a model was using it. Load the model again.");
 }
 
 std::string InputFile::read_text(std::int64_t offset, std::int64_t bytes) const {

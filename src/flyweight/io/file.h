@@ -10,6 +10,9 @@ namespace flyweight {
 
 // Failures of the system are thrown as std::filesystem::filesystem_error, with the path.
 
+/// What reads that bypass the system's cache must be aligned to, in the file and in memory.
+constexpr std::int64_t kDiskBlockBytes = 4096;
+
 /// An open regular file.
 class InputFile {
  public:
@@ -25,10 +28,20 @@ class InputFile {
   void read(std::int64_t offset, std::span<std::byte> target) const;
   [[nodiscard]] std::string read_text(std::int64_t offset, std::int64_t bytes) const;
 
+  /// Reads whole blocks past the system's cache, where the file system can. Only the first
+  /// `needed_bytes` must exist.
+  void read_uncached(std::int64_t offset, std::span<std::byte> target,
+                     std::int64_t needed_bytes) const;
+
+  /// Throws if the file has been written to since it was opened. Replacing it is no write.
+  void require_unchanged() const;
+
  private:
   std::filesystem::path path_;
   int descriptor_;
+  int uncached_descriptor_ = -1;
   std::int64_t size_bytes_ = 0;
+  std::int64_t written_ns_ = 0;
 };
 
 /// A file that takes the place of `path` only when committed, so that a failure leaves the old one

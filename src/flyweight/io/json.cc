@@ -14,6 +14,24 @@ std::string read_small_file(const std::filesystem::path& path) {
   return file.read_text(0, file.size_bytes());
 }
 
+void require_shallow(std::string_view text, std::string_view what) {
+  constexpr int kMostDepth = 64;
+  int depth = 0;
+  bool in_string = false;
+  for (std::size_t i = 0; i < text.size(); ++i) {
+    if (in_string && text[i] == '\\') {
+      ++i;
+    } else if (text[i] == '"') {
+      in_string = !in_string;
+    } else if (!in_string) {
+      depth += static_cast<int>(text[i] == '[' || text[i] == '{') -
+               static_cast<int>(text[i] == ']' || text[i] == '}');
+      TORCH_CHECK_VALUE(depth <= kMostDepth, what, " is malformed: it nests more than ", kMostDepth,
+                        " deep.");
+    }
+  }
+}
+
 void throw_malformed(std::string_view what, const Json::exception& error) {
   constexpr std::size_t kMostCharacters = 200;  // the message can quote a whole token
   std::string_view detail = error.what();

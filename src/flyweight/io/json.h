@@ -11,6 +11,9 @@ using Json = nlohmann::json;
 /// The text of a configuration or index file.
 std::string read_small_file(const std::filesystem::path& path);
 
+/// Copying a value recurses, so deep nesting would overflow the stack.
+void require_shallow(std::string_view text, std::string_view what);
+
 [[noreturn]] void throw_malformed(std::string_view what, const Json::exception& error);
 
 /// Calls `read` with the parsed text. Bad syntax, and a member that is missing or has the wrong
@@ -18,6 +21,7 @@ std::string read_small_file(const std::filesystem::path& path);
 template <class JsonType = Json, class Read>
 auto read_json(std::string_view text, std::string_view what, const Read& read) {
   try {
+    require_shallow(text, what);
     return read(JsonType::parse(text));
   } catch (const Json::exception& error) {
     throw_malformed(what, error);

@@ -110,19 +110,21 @@ void ModelLoader::check_sources() const {
                     " is for a model of another size: ", some_of(misshapen), ".");
 }
 
-Weight ModelLoader::weight(std::size_t parameter, std::optional<Quantization> format) const {
-  Weight stored = file_.weight(sources_.at(parameter), options_.mapped);
+LazyWeight::Pointer ModelLoader::weight(std::size_t parameter,
+                                        std::optional<Quantization> format) const {
+  LazyWeight::Pointer stored = file_.lazy_weight(sources_.at(parameter));
+  if (!options_.mapped)
+    stored = std::make_shared<LazyWeight>(stored->made_from(stored->file()->read()));
   const auto width = [](Format of) { return c10::elementSize(traits(of).code_type); };
-  if (!format || width(format->format) >= width(stored.format())) return stored;
-  Weight narrowed = quantize(stored, *format);
-  release_pages(stored.codes());
-  return narrowed;
+  return format && width(format->format) < width(stored->form().format())
+             ? stored->quantized(*format)
+             : stored;
 }
 
 at::Tensor ModelLoader::tensor(std::size_t parameter, at::ScalarType type) const {
   const std::string& name = sources_.at(parameter);
   if (parameters_[parameter].floating) {
-    const Weight stored = file_.weight(name, /*mapped=*/false);
+    const Weight stored = file_.lazy_weight(name)->made_from(file_.checkpoint().read(name));
     return stored.is_plain(type) ? stored.codes() : stored.decode(type);
   }
   const std::string& scale = file_.entries().at(name).scale;

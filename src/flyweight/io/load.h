@@ -26,7 +26,8 @@ class ModelLoader {
   [[nodiscard]] const std::vector<std::string>& unused() const { return unused_; }
 
   /// A floating-point parameter as the file stores it, or in `format` if that is narrower.
-  [[nodiscard]] Weight weight(std::size_t parameter, std::optional<Quantization> format) const;
+  [[nodiscard]] LazyWeight::Pointer weight(std::size_t parameter,
+                                           std::optional<Quantization> format) const;
 
   /// A parameter's values in memory of their own.
   [[nodiscard]] at::Tensor tensor(std::size_t parameter, at::ScalarType type) const;

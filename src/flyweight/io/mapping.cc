@@ -5,6 +5,9 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <cstring>
+
+#include "flyweight/quant/kernel_bridge.h"
 
 namespace flyweight {
 namespace {
@@ -13,22 +16,60 @@ void drop_mapping(void* owner) { delete static_cast<std::shared_ptr<Mapping>*>(o
 
 }  // namespace
 
-Mapping::Mapping(const InputFile& file)
-    : bytes_(file.size_bytes()),
-      data_(mmap(nullptr, bytes_, PROT_READ, MAP_PRIVATE, file.descriptor(), 0)) {
-  if (data_ == MAP_FAILED) throw_file_error(file.path(), errno);
+Mapping::Mapping(const std::filesystem::path& path) : file_(path) {
+  if (file_.size_bytes() == 0) return;
+  data_ = mmap(nullptr, file_.size_bytes(), PROT_READ, MAP_PRIVATE, file_.descriptor(), 0);
+  if (data_ == MAP_FAILED) throw_file_error(path, errno);
 }
 
-Mapping::~Mapping() { munmap(data_, bytes_); }
+Mapping::~Mapping() {
+  if (data_ != nullptr) munmap(data_, file_.size_bytes());
+}
 
-at::Tensor Mapping::tensor(std::int64_t offset, at::IntArrayRef shape, at::ScalarType type) {
-  return at::for_blob(static_cast<std::byte*>(data_) + offset, shape)
-      .context(new std::shared_ptr<Mapping>(shared_from_this()), drop_mapping)
+bool Mapping::is_cached(std::int64_t offset) const {
+  unsigned char flags = 0;
+  return mincore(data() + offset - offset % getpagesize(), 1, &flags) != 0 || (flags & 1) != 0;
+}
+
+void Mapping::release_pages() const { madvise(data_, file_.size_bytes(), MADV_DONTNEED); }
+
+std::int64_t FileTensor::bytes() const {
+  return c10::multiply_integers(shape) * static_cast<std::int64_t>(c10::elementSize(type));
+}
+
+at::Tensor FileTensor::read() const {
+  at::Tensor tensor = kernel_output(shape, type);
+  mapping->file().read(offset, {static_cast<std::byte*>(tensor.data_ptr()), tensor.nbytes()});
+  return tensor;
+}
+
+at::Tensor FileTensor::map() const {
+  if (bytes() == 0 || offset % c10::elementSize(type) != 0) return read();
+  return at::for_blob(mapping->data() + offset, shape)
+      .context(new std::shared_ptr<Mapping>(mapping), drop_mapping)
       .options(type)
       .make_tensor();
 }
 
-void Mapping::release_pages() const { madvise(data_, bytes_, MADV_DONTNEED); }
+std::int64_t FileTensor::stream_bytes() const {
+  return kernels::round_up(offset % kDiskBlockBytes + bytes(), kDiskBlockBytes);
+}
+
+at::Tensor FileTensor::stream(std::span<std::byte> buffer) const {
+  const InputFile& file = mapping->file();
+  std::int64_t lead = offset % kDiskBlockBytes;
+  if (mapping->is_cached(offset + bytes() / 2)) {
+    file.read(offset, buffer.subspan(lead, bytes()));
+  } else {
+    file.read_uncached(offset - lead, buffer.first(stream_bytes()), lead + bytes());
+  }
+  file.require_unchanged();
+  if (lead % c10::elementSize(type) != 0) {
+    std::memmove(buffer.data(), buffer.data() + lead, bytes());
+    lead = 0;
+  }
+  return at::from_blob(buffer.data() + lead, shape, type);
+}
 
 bool is_mapped(const at::Tensor& tensor) {
   return tensor.has_storage() && tensor.storage().data_ptr().get_deleter() == drop_mapping;

@@ -8,22 +8,48 @@
 
 namespace flyweight {
 
-/// A whole file, mapped read-only. It lives as long as any tensor made from it.
-class Mapping : public std::enable_shared_from_this<Mapping> {
+/// A whole file, open and mapped read-only. It lives as long as any tensor made from it.
+class Mapping {
  public:
-  explicit Mapping(const InputFile& file);
+  explicit Mapping(const std::filesystem::path& path);
   ~Mapping();
   Mapping(const Mapping&) = delete;
   Mapping& operator=(const Mapping&) = delete;
 
-  /// A tensor over the bytes at `offset`. Writing to it is a segmentation fault.
-  at::Tensor tensor(std::int64_t offset, at::IntArrayRef shape, at::ScalarType type);
+  [[nodiscard]] const InputFile& file() const { return file_; }
+  [[nodiscard]] std::byte* data() const { return static_cast<std::byte*>(data_); }
+
+  /// Whether the system has the page at `offset` in its cache.
+  [[nodiscard]] bool is_cached(std::int64_t offset) const;
 
   void release_pages() const;
 
  private:
-  std::size_t bytes_;
-  void* data_;
+  InputFile file_;
+  void* data_ = nullptr;
+};
+
+/// A tensor that lies in a file.
+struct FileTensor {
+  std::shared_ptr<Mapping> mapping;
+  std::int64_t offset = 0;
+  at::ScalarType type = at::kByte;
+  std::vector<std::int64_t> shape;
+
+  [[nodiscard]] std::int64_t bytes() const;
+
+  /// In memory of its own, read in one request.
+  [[nodiscard]] at::Tensor read() const;
+
+  /// A view of the file, which a write would crash on; or a copy, if the data is not aligned.
+  [[nodiscard]] at::Tensor map() const;
+
+  /// The size of the buffer that `stream` needs.
+  [[nodiscard]] std::int64_t stream_bytes() const;
+
+  /// A view of `buffer`, which starts on a page. What the system has not cached is read past its
+  /// cache, which costs no processor time and displaces nothing.
+  [[nodiscard]] at::Tensor stream(std::span<std::byte> buffer) const;
 };
 
 /// Takes a mapped tensor's pages out of the process's memory; reading it brings them back.

@@ -22,8 +22,9 @@ std::string some_of(std::span<const std::string> names) {
   return text;
 }
 
-std::string size_text(double bytes) {
+std::string size_text(std::int64_t size_bytes) {
   constexpr std::array kUnits{"bytes", "KiB", "MiB", "GiB", "TiB"};
+  auto bytes = static_cast<double>(size_bytes);
   std::size_t unit = 0;
   for (; bytes >= 1024 && unit + 1 < kUnits.size(); ++unit) bytes /= 1024;
   std::ostringstream text;

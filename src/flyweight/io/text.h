@@ -1,6 +1,7 @@
 // Small helpers for tensor names and for messages about them.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <span>
 #include <string>
@@ -15,7 +16,7 @@ std::string lower_case(std::string text);
 std::string some_of(std::span<const std::string> names);
 
 /// "1.5 GiB".
-std::string size_text(double bytes);
+std::string size_text(std::int64_t size_bytes);
 
 /// `text` without `prefix`, or nullopt if it starts otherwise.
 std::optional<std::string> without_prefix(std::string_view text, std::string_view prefix);

@@ -70,6 +70,8 @@ void check_marker(const WeightFile& file, const std::string& weight, const Marke
   TORCH_CHECK_VALUE(known != kMarkerFormats.end() && !marker.rotated, where, " is stored as ",
                     marker.format, marker.rotated ? " with convrot" : "",
                     ", which Flyweight does not read.");
+  // The header's names may differ from the tensors' by a prefix.
+  if (!file.entries().contains(weight)) return;
   const TensorRecord& record = file.record(weight);
   // A marker can outlive its layer's quantization; the weight's own type decides.
   const bool is_8_bit = record.type && c10::elementSize(*record.type) == 1;
@@ -78,30 +80,15 @@ void check_marker(const WeightFile& file, const std::string& weight, const Marke
 }
 
 void check_header_markers(const WeightFile& file) {
-  const auto text = file.checkpoint().metadata().find("_quantization_metadata");
-  if (text == file.checkpoint().metadata().end()) return;
-  // The header may name layers without the prefix that the tensors have.
-  std::multimap<std::string, std::string> by_tail;
-  for (const auto& [name, entry] : file.entries()) {
-    by_tail.emplace(name, name);
-    for (std::size_t dot = name.find('.'); dot != std::string::npos;
-         dot = name.find('.', dot + 1)) {
-      if (name.compare(0, dot, "model") == 0 || name.substr(0, dot).ends_with("diffusion_model") ||
-          name.substr(0, dot).ends_with("transformer")) {
-        by_tail.emplace(name.substr(dot + 1), name);
+  for (const auto& [path, metadata] : file.checkpoint().files()) {
+    const auto text = metadata.find("_quantization_metadata");
+    if (text == metadata.end()) continue;
+    read_json(text->second, "The quantization metadata of " + path.string(), [&](const Json& json) {
+      for (const auto& [layer, marker] : json.at("layers").get_ref<const Json::object_t&>()) {
+        check_marker(file, layer + ".weight", read_marker(marker));
       }
-    }
+    });
   }
-  read_json(
-      text->second, "The quantization metadata of " + file.checkpoint().path().string(),
-      [&](const Json& json) {
-        for (const auto& [layer, marker] : json.at("layers").get_ref<const Json::object_t&>()) {
-          const auto [first, last] = by_tail.equal_range(layer + ".weight");
-          for (auto found = first; found != last; ++found) {
-            check_marker(file, found->second, read_marker(marker));
-          }
-        }
-      });
 }
 
 void check_tensor_markers(const WeightFile& file) {
@@ -199,7 +186,7 @@ std::optional<Quantization> WeightFile::storage(const std::string& name) const {
   return Quantization(format, one_value ? Scaling::kTensor : Scaling::kRow);
 }
 
-Weight WeightFile::weight(const std::string& name, bool mapped) const {
+LazyWeight::Pointer WeightFile::lazy_weight(const std::string& name) const {
   const std::string file = checkpoint_.path().string();
   const std::string& scale = entries_.at(name).scale;
   TORCH_CHECK_VALUE(storage(name), "In ", file, ", ", name, " is ", record(name).type_name,
@@ -211,7 +198,7 @@ Weight WeightFile::weight(const std::string& name, bool mapped) const {
     TORCH_CHECK_VALUE(scales.isfinite().all().item<bool>(), "In ", file, ", ", scale,
                       " holds infinity or NaN. The file is damaged.");
   }
-  return Weight(mapped ? checkpoint_.map(name) : checkpoint_.read(name), scales);
+  return std::make_shared<LazyWeight>(checkpoint_.locate(name), scales);
 }
 
 std::vector<TensorDeclaration> declare_weight(const std::string& name, at::IntArrayRef shape,
@@ -238,10 +225,12 @@ void write_weight(SafetensorsWriter& writer, const std::string& name, const Weig
                at::from_blob(marker.data(), {std::ssize(marker)}, at::kByte));
 }
 
-void save_weights(const std::filesystem::path& path, const std::map<std::string, Weight>& weights,
+void save_weights(const std::filesystem::path& path,
+                  const std::map<std::string, LazyWeight::Pointer>& weights,
                   const std::map<std::string, at::Tensor>& tensors, const Metadata& metadata) {
   std::vector<TensorDeclaration> declarations;
-  for (const auto& [name, weight] : weights) {
+  for (const auto& [name, lazy] : weights) {
+    const Weight& weight = lazy->form();
     const Quantization storage = is_storable(name, weight)
                                      ? Quantization(weight.format(), weight.scaling())
                                      : Quantization(Format::kF32);
@@ -252,7 +241,8 @@ void save_weights(const std::filesystem::path& path, const std::map<std::string,
     declarations.push_back({name, tensor.scalar_type(), tensor.sizes().vec()});
   }
   SafetensorsWriter writer(path, std::move(declarations), metadata);
-  for (const auto& [name, weight] : weights) {
+  for (const auto& [name, lazy] : weights) {
+    const Weight weight = lazy->values();
     write_weight(writer, name,
                  is_storable(name, weight) ? weight : Weight(weight.decode(at::kFloat)));
   }

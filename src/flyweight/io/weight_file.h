@@ -4,7 +4,7 @@
 #include <set>
 
 #include "flyweight/io/checkpoint.h"
-#include "flyweight/quant/quantize.h"
+#include "flyweight/io/lazy_weight.h"
 
 namespace flyweight {
 
@@ -33,7 +33,8 @@ class WeightFile {
   /// How a weight is stored, or nullopt for a tensor that is no weight.
   [[nodiscard]] std::optional<Quantization> storage(const std::string& name) const;
 
-  [[nodiscard]] Weight weight(const std::string& name, bool mapped = true) const;
+  [[nodiscard]] LazyWeight::Pointer lazy_weight(const std::string& name) const;
+  [[nodiscard]] Weight weight(const std::string& name) const { return lazy_weight(name)->values(); }
 
  private:
   Checkpoint checkpoint_;
@@ -48,7 +49,8 @@ std::vector<TensorDeclaration> declare_weight(const std::string& name, at::IntAr
 void write_weight(SafetensorsWriter& writer, const std::string& name, const Weight& weight);
 
 /// Writes `weights` in ComfyUI's layout, and `tensors` as they are.
-void save_weights(const std::filesystem::path& path, const std::map<std::string, Weight>& weights,
+void save_weights(const std::filesystem::path& path,
+                  const std::map<std::string, LazyWeight::Pointer>& weights,
                   const std::map<std::string, at::Tensor>& tensors, const Metadata& metadata);
 
 }  // namespace flyweight

@@ -62,6 +62,8 @@ class Dora : public Algebra {
     return patch.parts.front().algebra->rank(patch.parts.front());
   }
 
+  [[nodiscard]] bool mixes_rows(const Patch& patch) const override { return axis(patch) == 1; }
+
  private:
   static std::int64_t axis(const Patch& patch) { return patch.has("input_lengths") ? 1 : 0; }
 

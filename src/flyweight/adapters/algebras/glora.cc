@@ -19,10 +19,14 @@ class Glora : public Algebra {
     Patch patch{this};
     for (const char* role : {"a1", "a2", "b1", "b2"})
       patch.tensors[role] = as_rows(layer.take(role));
-    const std::int64_t inner = patch["a2"].size(0);
-    const bool first_is_left = patch["a1"].size(1) == inner && patch["b1"].size(1) == inner &&
-                               patch["b2"].size(0) == inner && inner <= patch["a2"].size(1);
-    if (!first_is_left) {  // older LyCORIS numbered each pair the other way round
+    const auto pairs_up = [&](const std::string& left, const std::string& right) {
+      const std::int64_t inner = patch["a" + right].size(0);
+      return patch["a" + left].size(1) == inner && patch["b" + left].size(1) == inner &&
+             patch["b" + right].size(0) == inner;
+    };
+    // Older LyCORIS numbered each pair the other way round. If both ways fit, the rank is the
+    // smaller size.
+    if (pairs_up("2", "1") && (!pairs_up("1", "2") || patch["a1"].size(0) < patch["a1"].size(1))) {
       std::swap(patch.tensors["a1"], patch.tensors["a2"]);
       std::swap(patch.tensors["b1"], patch.tensors["b2"]);
     }

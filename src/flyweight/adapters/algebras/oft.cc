@@ -73,6 +73,8 @@ class Oft : public Algebra {
     return rows.view(weight.sizes());
   }
 
+  [[nodiscard]] bool mixes_rows(const Patch& /*patch*/) const override { return true; }
+
  private:
   bool butterfly_;
 };

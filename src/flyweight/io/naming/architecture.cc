@@ -11,23 +11,23 @@ const std::vector<Architecture>& architectures() {
       {"FLUX.1",
        "BFL",
        {"double_blocks_", "single_blocks_"},
-       {"single_transformer_blocks_", "context_embedder", "_attn_add_q_proj"},
+       {"single_transformer_blocks_", "context_embedder", "\ntransformer_blocks_#_attn_"},
        flux_table},
       {"SD or SDXL UNet",
        "SGM",
        {"input_blocks_", "output_blocks_", "middle_block_"},
-       {"_attentions_0_transformer_blocks_", "_time_emb_proj"},
+       {"_attentions_#_transformer_blocks_", "_time_emb_proj"},
        unet_table},
       {"Wan",
        "original",
-       {"blocks_0_cross_attn_", "blocks_0_self_attn_", "head_modulation"},
-       {"condition_embedder_", "blocks_0_ffn_net_", "blocks_0_attn1_to_"},
+       {"\nblocks_#_cross_attn_", "\nblocks_#_self_attn_", "head_modulation"},
+       {"condition_embedder_", "\nblocks_#_ffn_net_", "\nblocks_#_attn#_to_"},
        wan_table},
       {"T5", "", {}, {"_SelfAttention_", "_DenseReluDense_"}, nullptr},
       {"CLIP",
        "OpenCLIP",
        {"transformer_resblocks_"},
-       {"encoder_layers_0_self_attn_q_proj", "encoder_layers_0_mlp_fc1"},
+       {"encoder_layers_#_self_attn_q_proj", "encoder_layers_#_mlp_fc"},
        clip_table},
   };
   return rows;
@@ -45,7 +45,12 @@ std::string Recognition::describe() const {
 
 Recognition recognise_architecture(const LayerNames& layers) {
   std::string all;
-  for (const std::string& layer : layers) all += flatten_name(layer) + '\n';
+  for (const std::string& layer : layers) {
+    for (const char c : '\n' + flatten_name(layer)) {
+      const bool is_digit = c >= '0' && c <= '9';
+      if (!is_digit || all.back() != '#') all += is_digit ? '#' : c;
+    }
+  }
   const auto appears = [&](std::string_view sign) { return all.find(sign) != std::string::npos; };
   for (const Architecture& architecture : architectures()) {
     if (std::ranges::any_of(architecture.original_signs, appears)) return {&architecture, false};

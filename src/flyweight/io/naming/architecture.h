@@ -22,7 +22,8 @@ using LayerNames = std::set<std::string>;
 struct Architecture {
   std::string_view name;
   std::string_view original_naming;
-  /// Parts of layer names, with dots as underscores, that only this architecture has.
+  /// Parts of layer names that only this architecture has. Dots are underscores, `#` is any number,
+  /// and a line break is the start of a name.
   std::vector<std::string_view> original_signs;
   std::vector<std::string_view> diffusers_signs;
   /// The table for a model with these layers, in either naming. It may list layers beyond them.
@@ -37,7 +38,7 @@ struct Recognition {
   [[nodiscard]] std::string describe() const;
 };
 
-/// Names may be dotted or flattened, and may have prefixes.
+/// Names may be dotted or flattened.
 Recognition recognise_architecture(const LayerNames& layers);
 
 /// Dots become underscores, as in kohya's files.

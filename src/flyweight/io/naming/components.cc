@@ -9,6 +9,7 @@ std::vector<Component> components_of_file(std::span<const ParameterInfo> paramet
       {"transformer", "model.diffusion_model."},
       {"transformer", "diffusion_model."},
       {"text_encoder", "text_encoders.clip_l.transformer."},
+      {"text_encoder", "text_encoders.umt5xxl.transformer."},
       {"text_encoder", "cond_stage_model.transformer."},
       {"text_encoder", "conditioner.embedders.0.transformer."},
       {"text_encoder_2", "text_encoders.clip_g.transformer."},

@@ -37,9 +37,15 @@ HWY_INLINE Floats power_of_two(Floats exponents) {
   return floats_of(hn::Add(bits_of(power), hn::ShiftLeft<23>(bits_of(shifted))));
 }
 
+/// Sums over the channels of a block of values.
+struct ValueSums {
+  float energy = 0;
+  float squared_steps = 0;
+};
+
 /// Packs kLanes channels of one block of values, which are already one key to a row.
 HWY_INLINE bool pack_value_vector(const float (*values)[kMostHeadWidth + kLanes], int64_t keys,
-                                  int64_t channel, WeightPanel& panel) {
+                                  int64_t channel, WeightPanel& panel, ValueSums& sums) {
   Magnitudes magnitudes{splat(0.0F), splat(0.0F)};
   for (int64_t key = 0; key < keys; ++key) {
     const Floats row = hn::Load(F32(), values[key] + channel);
@@ -47,6 +53,9 @@ HWY_INLINE bool pack_value_vector(const float (*values)[kMostHeadWidth + kLanes]
   }
   const Floats steps = int16_step(magnitudes);
   if (!hn::AllFalse(I32(), is_nan(steps))) return false;
+  sums.energy += sum_of(magnitudes.energy);
+  sums.squared_steps +=
+      sum_of(hn::IfThenZeroElse(hn::Eq(magnitudes.peak, splat(0.0F)), hn::Mul(steps, steps)));
   const Floats inverse_steps = hn::Div(splat(1.0F), steps);
   const int64_t lane = channel % kPanelRows;
   Ints self_products = splat(0);
@@ -100,6 +109,7 @@ struct KeyBlock {
   WeightPanel* panels;
   int64_t keys;
   Coarseness coarseness;
+  ValueSums value_sums;
 };
 
 using ValueRows = float[kBlockKeys][kMostHeadWidth + kLanes];
@@ -124,7 +134,7 @@ bool pack_key_block(const AttentionHead& head, int64_t first_key, ValueRows& val
   }
   for (int64_t channel = 0; channel < width; channel += kLanes) {
     WeightPanel& panel = block.panels[kKeyPanels + channel / kPanelRows];
-    if (!pack_value_vector(values, block.keys, channel, panel)) return false;
+    if (!pack_value_vector(values, block.keys, channel, panel, block.value_sums)) return false;
   }
   return true;
 }
@@ -153,6 +163,7 @@ class alignas(64) QueryRun {
                            round_input_block(values, width_, step, query_words_[q]), 0};
       peak_logits_[q] = -INFINITY;
       totals_[q] = 0;
+      variances_[q] = 0;
       for (auto& panel : logits_) std::fill_n(panel[q], kPanelRows, 0.0F);
       for (int64_t p = 0; p * kPanelRows < value_width_; ++p)
         std::fill_n(outputs_[p][q], kPanelRows, 0.0F);
@@ -162,22 +173,28 @@ class alignas(64) QueryRun {
 
   void attend(const KeyBlock& block) {
     multiply(query_words_, query_headers_, width_, block.panels, block.keys, logits_);
-    for (int64_t q = 0; q < queries_; ++q) weigh(q, block.keys);
+    for (int64_t q = 0; q < queries_; ++q) weigh(q, block);
     multiply(weight_words_, weight_headers_, block.keys, block.panels + kKeyPanels, value_width_,
              outputs_);
   }
 
-  void finish(const MutableMatrix& output) const {
+  /// Returns the relative error to expect from the rounding of weights and values.
+  [[nodiscard]] float finish(const MutableMatrix& output) const {
+    float variance = 0;
+    Floats energy = splat(0.0F);
     with_codec(output.encoding, [&]<class Codec>(Codec) {
       for (int64_t q = 0; q < queries_; ++q) {
+        variance += variances_[q] / (totals_[q] * totals_[q]);
         for (int64_t channel = 0; channel < value_width_; channel += kLanes) {
           const Floats sums =
               hn::Load(F32(), outputs_[channel / kPanelRows][q] + channel % kPanelRows);
-          store_within<Codec>(hn::Mul(sums, splat(1 / totals_[q])), output.row(q), channel,
-                              value_width_);
+          const Floats result = hn::Mul(sums, splat(1 / totals_[q]));
+          energy = hn::MulAdd(result, result, energy);
+          store_within<Codec>(result, output.row(q), channel, value_width_);
         }
       }
     });
+    return variance == 0 ? 0 : std::sqrt(variance / sum_of(energy));
   }
 
  private:
@@ -200,8 +217,8 @@ class alignas(64) QueryRun {
   }
 
   /// Turns one query's logits for this block into rounded weights, and clears them.
-  HWY_INLINE void weigh(int64_t q, int64_t keys) {
-    for (int64_t key = keys; key < kBlockKeys; ++key) *logit(q, key) = -INFINITY;
+  HWY_INLINE void weigh(int64_t q, const KeyBlock& block) {
+    for (int64_t key = block.keys; key < kBlockKeys; ++key) *logit(q, key) = -INFINITY;
     Floats peaks = splat(-INFINITY);
     HWY_UNROLL(12)
     for (int64_t key = 0; key < kBlockKeys; key += kLanes)
@@ -227,6 +244,10 @@ class alignas(64) QueryRun {
     if (excess > 0) fade_earlier_blocks(q, fade);
     peak_logits_[q] = std::max(peak_logits_[q], hn::GetLane(peak));
     weight_headers_[q] = {excess > 0 ? step : step * fade, self_product, 0};
+    const float gain = weight_headers_[q].scale / step;
+    variances_[q] +=
+        gain * gain / 12 *
+        (step * step * block.value_sums.energy + sum_of(energy) * block.value_sums.squared_steps);
     // The rounded weights are summed, so that they add up to exactly one in the end.
     Ints total = splat(0);
     for (int64_t word = 0; word < kBlockKeys / 2; word += kLanes) {
@@ -237,6 +258,7 @@ class alignas(64) QueryRun {
 
   HWY_INLINE void fade_earlier_blocks(int64_t q, float fade) {
     totals_[q] *= fade;
+    variances_[q] *= fade * fade;
     for (int64_t channel = 0; channel < value_width_; channel += kLanes) {
       float* sums = outputs_[channel / kPanelRows][q] + channel % kPanelRows;
       hn::Store(hn::Mul(hn::Load(F32(), sums), splat(fade)), F32(), sums);
@@ -251,11 +273,12 @@ class alignas(64) QueryRun {
   Headers weight_headers_;
   float peak_logits_[kRunQueries];
   float totals_[kRunQueries];
+  float variances_[kRunQueries];  ///< of the rounding error in a query's outputs, summed
   int64_t queries_, width_, value_width_;
   bool winograd_;
 };
 
-bool attend_heads(std::span<const AttentionHead> heads, float scale, float logit_tolerance,
+bool attend_heads(std::span<const AttentionHead> heads, float scale, float tolerance,
                   const ThreadPool& pool) {
   const AttentionHead& sizes = heads.front();
   const int64_t blocks = ceil_div(sizes.key.rows, kBlockKeys);
@@ -270,7 +293,7 @@ bool attend_heads(std::span<const AttentionHead> heads, float scale, float logit
   pool.for_each(std::ssize(heads) * blocks, [&](int64_t task, int worker) {
     const int64_t first = task % blocks * kBlockKeys;
     key_blocks[task] = {
-        panels + task * block_panels, std::min(kBlockKeys, sizes.key.rows - first), {}};
+        panels + task * block_panels, std::min(kBlockKeys, sizes.key.rows - first), {}, {}};
     if (!pack_key_block(heads[task / blocks], first, value_rows[worker], key_blocks[task]))
       usable = false;
   });
@@ -284,14 +307,13 @@ bool attend_heads(std::span<const AttentionHead> heads, float scale, float logit
     QueryRun& run = runs[worker];
     const auto queries = run.start(head.query.slice(first, count), scale, sizes.value.columns);
     for (const KeyBlock& block : std::span(key_blocks + task / head_runs * blocks, blocks)) {
-      if (!queries ||
-          !(std::abs(scale) * queries->error_with(block.coarseness) <= logit_tolerance)) {
+      if (!queries || !(std::abs(scale) * queries->error_with(block.coarseness) <= tolerance)) {
         usable = false;
         return;
       }
       run.attend(block);
     }
-    run.finish(head.output.slice(first, count));
+    if (!(run.finish(head.output.slice(first, count)) <= tolerance)) usable = false;
   });
   return usable;
 }
@@ -304,13 +326,13 @@ namespace flyweight::kernels {
 
 HWY_EXPORT(attend_heads);
 
-bool attention(std::span<const AttentionHead> heads, float scale, float logit_tolerance,
+bool attention(std::span<const AttentionHead> heads, float scale, float tolerance,
                const ThreadPool& pool) {
   constexpr std::int64_t kKeysPerGroup = 1 << 13;  // a few megabytes of panels
   while (!heads.empty()) {
     const auto group =
         std::min<std::size_t>(heads.size(), ceil_div(kKeysPerGroup, heads.front().key.rows));
-    if (!HWY_DYNAMIC_DISPATCH(attend_heads)(heads.first(group), scale, logit_tolerance, pool))
+    if (!HWY_DYNAMIC_DISPATCH(attend_heads)(heads.first(group), scale, tolerance, pool))
       return false;
     heads = heads.subspan(group);
   }

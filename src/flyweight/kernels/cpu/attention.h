@@ -20,8 +20,9 @@ struct AttentionHead {
 /// output = softmax(scale * query * keyᵀ) * value, with both products in int16.
 ///
 /// Returns false, with the output unspecified, if the data is not finite or if rounding could
-/// move the logits by more than `logit_tolerance` (root mean square).
-bool attention(std::span<const AttentionHead> heads, float scale, float logit_tolerance,
+/// move the logits, or the output relative to its size, by more than `tolerance` (root mean
+/// square).
+bool attention(std::span<const AttentionHead> heads, float scale, float tolerance,
                const ThreadPool& pool);
 
 }  // namespace flyweight::kernels

@@ -30,6 +30,7 @@ bool compute(const LinearProblem& problem, const ThreadPool& pool) {
   for (const LowRankView& low_rank : problem.low_rank) {
     const std::int64_t tokens = problem.input.rows;
     const std::int64_t rank = low_rank.down.rows;
+    if (rank == 0) continue;
     const std::int64_t stride_bytes = rank * std::int64_t{sizeof(float)};
     const MutableMatrix hidden{scratch.take<std::byte>(tokens * stride_bytes), Encoding::kF32,
                                tokens, rank, stride_bytes};

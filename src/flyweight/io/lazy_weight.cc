@@ -1,0 +1,117 @@
+#include "flyweight/io/lazy_weight.h"
+
+#include <ATen/EmptyTensor.h>
+
+#include "flyweight/quant/kernel_bridge.h"
+
+namespace flyweight {
+
+Weight outline(at::IntArrayRef shape, Format format, Scaling scaling) {
+  at::Tensor scales;
+  if (scaling != Scaling::kNone) {
+    scales = at::detail::empty_meta({scaling == Scaling::kRow ? row_count(shape) : 1}, at::kFloat);
+  }
+  return Weight(at::detail::empty_meta(shape, traits(format).code_type), scales);
+}
+
+LazyWeight::LazyWeight(Weight values)
+    : form_(outline(values.shape(), values.format(), values.scaling())),
+      memory_(std::move(values)) {}
+
+LazyWeight::LazyWeight(FileTensor codes, const at::Tensor& scales)
+    : form_(at::detail::empty_meta(codes.shape, codes.type), scales),
+      file_(std::move(codes)),
+      file_scales_(scales) {}
+
+LazyWeight::LazyWeight(Pointer parent, Weight form, Step step)
+    : form_(std::move(form)),
+      parent_(std::move(parent)),
+      step_(std::move(step)),
+      residence_(parent_->residence()) {}
+
+at::Device LazyWeight::device() const {
+  const std::optional<Weight>& source = root().memory_;
+  if (source && source->device().is_meta()) return at::kMeta;
+  if (const auto place = residence()) return place->device();
+  return source ? source->device() : at::kCPU;
+}
+
+Weight LazyWeight::for_use(bool backward) const {
+  if (const auto place = residence(); place && !device().is_meta())
+    return place->fetch(*this, backward);
+  Weight weight = values();
+  if (!memory_) keep(weight);
+  return weight;
+}
+
+Weight LazyWeight::values() const {
+  const std::optional<Weight> ready = kept();
+  // Reading a mapping of a file that has been overwritten gives other weights, or a crash.
+  if (file_ && (!ready || is_mapped(ready->codes()))) file_->mapping->file().require_unchanged();
+  if (ready) return *ready;
+  if (memory_) return *memory_;
+  if (file_) return Weight(residence() ? file_->read() : file_->map(), file_scales_);
+  const Weight source = parent_->values();
+  Weight made = step_(source);
+  release_pages(source.codes());
+  return made;
+}
+
+Weight LazyWeight::made_from(const at::Tensor& root_codes) const {
+  if (parent_) return step_(parent_->made_from(root_codes));
+  return Weight(root_codes, memory_ ? memory_->scales() : file_scales_);
+}
+
+std::optional<Weight> LazyWeight::kept() const {
+  const std::scoped_lock lock(mutex_);
+  return kept_;
+}
+
+void LazyWeight::keep(std::optional<Weight> values) const {
+  const std::scoped_lock lock(mutex_);
+  kept_.swap(values);  // the old ones are freed outside the lock
+}
+
+std::shared_ptr<Residence> LazyWeight::residence() const {
+  const std::scoped_lock lock(mutex_);
+  return residence_;
+}
+
+void LazyWeight::set_residence(std::shared_ptr<Residence> residence) {
+  const std::scoped_lock lock(mutex_);
+  residence_.swap(residence);
+}
+
+LazyWeight::Pointer LazyWeight::quantized(Quantization target) {
+  if (form_.format() == target.format && form_.scaling() == target.scaling)
+    return shared_from_this();
+  Weight form = outline(form_.shape(), target.format, target.scaling);
+  if (!root().file_) {
+    return std::make_shared<LazyWeight>(device().is_meta() ? form : quantize(values(), target));
+  }
+  if (const std::optional<Weight> old = kept()) release_pages(old->codes());
+  keep(std::nullopt);
+  return std::make_shared<LazyWeight>(
+      shared_from_this(), std::move(form),
+      [target](const Weight& source) { return quantize(source, target); });
+}
+
+LazyWeight::Pointer LazyWeight::to(at::Device device) {
+  if (device == this->device()) return shared_from_this();
+  if (device.is_meta()) return std::make_shared<LazyWeight>(form_);
+  const Weight source = values();
+  auto moved = std::make_shared<LazyWeight>(source.to(device));
+  release_pages(source.codes());
+  return moved;
+}
+
+LazyWeight::Pointer LazyWeight::twin() const {
+  Pointer copy = parent_ ? std::make_shared<LazyWeight>(parent_->twin(), form_, step_)
+                 : file_ ? std::make_shared<LazyWeight>(*file_, file_scales_)
+                         : std::make_shared<LazyWeight>(*memory_);
+  copy->keep(kept());
+  copy->set_residence(residence());
+  return copy;
+}
+
+}  // namespace flyweight

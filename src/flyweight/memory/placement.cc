@@ -1,0 +1,228 @@
+#include "flyweight/memory/placement.h"
+
+#include <ATen/ops/from_blob.h>
+#include <malloc.h>
+
+#include <algorithm>
+
+#include "flyweight/memory/streamer.h"
+
+namespace flyweight {
+
+/// What the weights of one plan have in common.
+class Placement::Shared {
+ public:
+  explicit Shared(bool components_give_way) : components_give_way_(components_give_way) {}
+
+  /// Called before a component's weight is used.
+  void activate(const std::string& component) {
+    if (!components_give_way_) return;
+    std::unique_lock lock(mutex_);
+    if (std::exchange(active_, component) == component) return;
+    lock.unlock();
+    release_kept();
+  }
+
+  /// `release` undoes the keeping of one weight.
+  void note_kept(std::function<void()> release) {
+    const std::scoped_lock lock(mutex_);
+    releases_.push_back(std::move(release));
+  }
+
+  void release_kept() {
+    std::unique_lock lock(mutex_);
+    const auto releases = std::exchange(releases_, {});
+    lock.unlock();
+    for (const auto& release : releases) release();
+    malloc_trim(0);
+  }
+
+  std::map<std::string, std::shared_ptr<Streamer>> streamers;  ///< by memory; fixed once made
+
+ private:
+  const bool components_give_way_;
+  std::mutex mutex_;
+  std::string active_;
+  std::vector<std::function<void()>> releases_;
+};
+
+namespace {
+
+/// "cpu:1" is a device to a plan, and the CPU to torch.
+at::Device device_named(const std::string& name) {
+  const at::Device device(name);
+  return device.is_cpu() ? at::kCPU : device;
+}
+
+Streamer::Source source_in_memory(const at::Tensor& codes) {
+  return {static_cast<std::int64_t>(codes.nbytes()), [codes](std::span<std::byte> buffer) {
+            return at::from_blob(buffer.data(), codes.sizes(), codes.scalar_type()).copy_(codes);
+          }};
+}
+
+Streamer::Source source_of(const LazyWeight& root) {
+  if (root.memory()) return source_in_memory(root.memory()->codes());
+  return {root.file()->stream_bytes(),
+          [codes = *root.file()](std::span<std::byte> buffer) { return codes.stream(buffer); }};
+}
+
+/// One weight's part of a plan. Weights that are later made from it inherit it.
+class PlannedResidence : public Residence {
+ public:
+  struct Seat {
+    std::shared_ptr<Streamer> streamer;  ///< null if nothing is staged for this weight
+    std::size_t item = 0;
+  };
+
+  PlannedResidence(std::shared_ptr<Placement::Shared> shared, const PlacedBlock& block, bool fixed,
+                   Seat seat)
+      : shared_(std::move(shared)),
+        component_(block.sizes.component),
+        device_(device_named(block.device)),
+        home_(block.home),
+        fixed_(fixed),
+        seat_(std::move(seat)) {}
+
+  [[nodiscard]] at::Device device() const override { return device_; }
+  [[nodiscard]] bool streams() const override { return seat_.streamer != nullptr; }
+
+  /// Where its values are kept, if anywhere.
+  [[nodiscard]] std::optional<at::Device> home_device() const {
+    if (fixed_ || home_ == Home::kDevice) return device_;
+    return home_ == Home::kHost ? std::optional<at::Device>(at::kCPU) : std::nullopt;
+  }
+
+  Weight fetch(const LazyWeight& weight, bool backward) override {
+    if (!fixed_) shared_->activate(component_);
+    const std::optional<at::Device> home = home_device();
+    if (!home)
+      return streams() ? weight.made_from(seat_.streamer->fetch(seat_.item, backward))
+                       : weight.values();
+    const Weight kept = keep(weight, *home);
+    if (!streams()) return kept;
+    // An item has one source at a time, and tied layers with different adapters can share one.
+    const std::scoped_lock lock(mutex_);
+    if (staged_from_.lock().get() != &weight) {
+      staged_from_ = weight.weak_from_this();
+      seat_.streamer->set_source(seat_.item, source_in_memory(kept.codes()));
+    }
+    return Weight(seat_.streamer->fetch(seat_.item, backward), kept.scales());
+  }
+
+  /// Arranges for kept values to be let go of when their component gives way.
+  void watch(const LazyWeight& weight) const {
+    if (fixed_) return;
+    shared_->note_kept([weak = weight.weak_from_this(), seat = seat_] {
+      if (const auto alive = weak.lock()) alive->keep(std::nullopt);
+      if (seat.streamer) seat.streamer->set_source(seat.item, {});
+    });
+  }
+
+ private:
+  Weight keep(const LazyWeight& weight, at::Device home) {
+    if (std::optional<Weight> kept = weight.kept()) return std::move(*kept);
+    Weight values = weight.values().to(home);
+    weight.keep(values);
+    watch(weight);
+    const std::scoped_lock lock(mutex_);
+    staged_from_.reset();
+    return values;
+  }
+
+  const std::shared_ptr<Placement::Shared> shared_;
+  const std::string component_;
+  const at::Device device_;
+  const Home home_;
+  const bool fixed_;
+  const Seat seat_;
+  std::mutex mutex_;
+  std::weak_ptr<const LazyWeight> staged_from_;
+};
+
+bool is_staged(const ModelTensor& tensor, const PlacedBlock& block) {
+  return tensor.can_stream() && block.streams() && !tensor.weight->stored()->device().is_meta() &&
+         (!block.runs_on_cpu() || tensor.weight->stored()->root().file());
+}
+
+/// Gives a weight and all that it is made from their residence, and drops what has no place there.
+void settle(const LazyWeight::Pointer& weight, const std::shared_ptr<PlannedResidence>& residence,
+            bool gives_way) {
+  for (LazyWeight* step = weight.get(); step != nullptr; step = step->parent().get()) {
+    step->set_residence(residence);
+    const std::optional<Weight> kept = step->kept();
+    if (!kept) continue;
+    // A mapping's pages are neither safe from a read error nor counted while it is unread.
+    if (step == weight.get() && !gives_way && kept->device() == residence->home_device() &&
+        !is_mapped(kept->codes())) {
+      residence->watch(*step);
+    } else {
+      release_pages(kept->codes());
+      step->keep(std::nullopt);
+    }
+  }
+}
+
+}  // namespace
+
+Placement::Placement(std::span<const ModelTensor> tensors, const Inventory& inventory,
+                     const Plan& plan, const TransferMaker& transfers)
+    : shared_(std::make_shared<Shared>(plan.components_give_way)) {
+  // With room for everything on the CPU, weights stay mapped, and processes share their pages.
+  const bool unconstrained =
+      !plan.components_give_way && std::ranges::all_of(plan.blocks, [](const PlacedBlock& block) {
+        return block.runs_on_cpu() && !block.streams();
+      });
+  std::vector<std::size_t> order;  // of the tensors with distinct weights
+  std::set<const LazyWeight*> seen;
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    if (tensors[i].weight && seen.insert(tensors[i].weight->stored().get()).second)
+      order.push_back(i);
+  }
+  const auto block_of = [&](std::size_t i) -> const PlacedBlock& {
+    return plan.blocks[inventory.block_of[i]];
+  };
+  const auto memory_of = [&](std::size_t i) { return device_named(block_of(i).device).str(); };
+
+  std::map<std::string, std::size_t> items;
+  std::map<std::size_t, std::size_t> item_of;
+  for (const std::size_t i : order) {
+    if (is_staged(tensors[i], block_of(i))) item_of[i] = items[memory_of(i)]++;
+  }
+  for (const auto& [memory, count] : items) {
+    shared_->streamers[memory] = std::make_shared<Streamer>(
+        [transfers, device = at::Device(memory), bytes = plan.staging_bytes(memory)] {
+          return transfers(device, bytes);
+        },
+        count);
+  }
+
+  // A merged weight's base may be a tied layer's own weight, whose residence must win.
+  std::ranges::stable_partition(
+      order, [&](std::size_t i) { return tensors[i].weight->merged() != nullptr; });
+  for (const std::size_t i : order) {
+    const LazyWeight::Pointer weight = tensors[i].weight->stored();
+    if (unconstrained) {
+      for (LazyWeight* step = weight.get(); step != nullptr; step = step->parent().get())
+        step->set_residence(nullptr);
+      continue;
+    }
+    PlannedResidence::Seat seat;
+    if (item_of.contains(i)) seat = {shared_->streamers.at(memory_of(i)), item_of.at(i)};
+    if (seat.streamer && block_of(i).home == Home::kSource)
+      seat.streamer->set_source(seat.item, source_of(weight->root()));
+    settle(weight,
+           std::make_shared<PlannedResidence>(shared_, block_of(i), !tensors[i].can_stream(), seat),
+           plan.components_give_way);
+  }
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    if (tensors[i].weight) tensors[i].weight->move_edits(device_named(block_of(i).device));
+  }
+  malloc_trim(0);
+}
+
+void Placement::drain() {
+  for (const auto& [memory, streamer] : shared_->streamers) streamer->drain();
+  shared_->release_kept();
+}
+
+}  // namespace flyweight

@@ -1,0 +1,464 @@
+"""Budgets, streaming and several devices."""
+
+import copy
+import gc
+import itertools
+import json
+import os
+import pickle
+import re
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from torch import nn
+from torch._subclasses import FakeTensorMode
+from torch.overrides import TorchFunctionMode
+
+import flyweight as fw
+from flyweight import _boundaries
+from support import EIGHT_BIT, lora_for, peak_growth_bytes, resident_bytes, same
+from tiny_models import BUILDERS, flux, inputs, run
+
+
+def chain(layers=24, width=128):
+    return nn.Sequential(
+        *[nn.Sequential(nn.Linear(width, width), nn.LayerNorm(width)) for _ in range(layers)]
+    )
+
+
+def loaded(build, file):
+    with fw.empty():
+        model = build()
+    fw.load(model, file)
+    return model
+
+
+def smallest_budget(model, **options):
+    with pytest.raises(ValueError, match="too small") as refusal:
+        fw.place(model, devices="cpu", ram=0, **options)
+    return int(re.search(r"\((\d+) bytes\)", str(refusal.value))[1])
+
+
+def squeeze(model, spare=1.0):
+    plan = fw.place(model, devices="cpu", ram=int(spare * smallest_budget(model)))
+    assert any(block.streams for block in plan.blocks)
+    return plan
+
+
+def drop_from_cache(file):
+    with file.open("rb") as handle:
+        os.fsync(handle.fileno())
+        os.posix_fadvise(handle.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+@pytest.fixture
+def model(file):
+    original = chain()
+    fw.quantize(original, "fp8_e4m3")
+    fw.save(original, file)
+    return loaded(chain, file)
+
+
+@pytest.fixture
+def x():
+    return torch.randn(20, 128)
+
+
+@pytest.mark.parametrize("name", BUILDERS)
+@pytest.mark.parametrize("format", [*EIGHT_BIT, "bf16", "f16", "f32"])
+def test_streamed_output_equals_resident_output(name, format, file):
+    original = BUILDERS[name]()
+    fw.quantize(original, format)
+    fw.save(original, file)
+    drop_from_cache(file)
+    model = loaded(BUILDERS[name], file)
+    squeeze(model)
+    assert all(torch.equal(run(model), run(original)) for _ in range(2))
+    assert same(model.state_dict(), original.state_dict())
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_streams_unaligned_files(cached, file, x):
+    plain = chain()
+    save_file(plain.state_dict(), file)
+    raw = file.read_bytes()
+    end = 8 + int.from_bytes(raw[:8], "little")
+    file.write_bytes((end - 7).to_bytes(8, "little") + raw[8:end] + b" " + raw[end:])
+    model = loaded(chain, file)
+    squeeze(model)
+    if not cached:
+        drop_from_cache(file)
+    assert torch.equal(model(x), plain(x))
+
+
+def test_every_order_of_calls_gives_the_same_result(file, x):
+    plain = chain(40)
+    fw.save(plain, file)
+    lora, saved = lora_for(plain, ["0.0", "5.0", "39.0"]), file.with_name("saved")
+    calls = {
+        "quantize": lambda m: fw.quantize(m, "int8"),
+        "add": lambda m: fw.adapters(m).add(lora, name="a"),
+        "merge": lambda m: fw.adapters(m).merge(),
+        "place": lambda m: fw.place(m, devices="cpu", ram="500KB"),
+    }
+    resident = loaded(lambda: chain(40), file)
+    calls["quantize"](resident)
+    without = resident(x)
+    calls["add"](resident)
+    calls["merge"](resident)
+    for order in itertools.permutations(calls):
+        model = loaded(lambda: chain(40), file)
+        for name in order:
+            calls[name](model)
+            model(x)
+        assert torch.equal(model(x), resident(x)), order
+        assert same(model.state_dict(), resident.state_dict()), order
+        fw.save(model, saved)
+        assert torch.equal(loaded(lambda: chain(40), saved)(x), resident(x)), order
+        fw.adapters(model).remove("a")
+        assert torch.equal(model(x), without), order
+
+
+def test_an_empty_model_can_be_placed_before_it_is_loaded(model, file, x):
+    with fw.empty():
+        early = chain()
+    squeeze(early, 1.5)
+    fw.load(early, file)
+    assert torch.equal(early(x), model(x))
+
+
+@pytest.mark.parametrize("name", ["flux", "unet", "gpt2"])
+def test_gradients_equal_resident_ones(name, file):
+    original = BUILDERS[name]()
+    fw.quantize(original, "int8")
+    fw.save(original, file)
+    resident, streamed = loaded(BUILDERS[name], file), loaded(BUILDERS[name], file)
+    squeeze(streamed)
+    for model in (resident, streamed, streamed, resident):
+        model(**inputs(model))[0].square().sum().backward()
+    gradients = [
+        {n: p.grad for n, p in m.named_parameters() if p.grad is not None}
+        for m in (resident, streamed)
+    ]
+    assert len(gradients[0]) > 5
+    assert same(*gradients)
+
+
+def test_the_order_in_which_layers_run_does_not_matter(model, x):
+    def shuffled(net):
+        y = x
+        for index in torch.randint(24, (60,), generator=torch.Generator().manual_seed(0)).tolist():
+            y = net[index](y) + net[0][0].weight[0]
+        return y
+
+    expected = shuffled(model)
+    squeeze(model, 1.3)
+    with ThreadPoolExecutor(3) as pool:
+        assert all(torch.equal(y, expected) for y in pool.map(shuffled, [model] * 6))
+
+
+def test_compiles_copies_and_pickles(model, x, compilations):
+    expected = model(x)
+    squeeze(model, 1.3)
+    twin = copy.deepcopy(model)
+    fw.adapters(twin).add(lora_for(twin, ["0.0"], rank=1), 0)
+    with torch.inference_mode():
+        for other in (
+            model,
+            torch.compile(model, fullgraph=True, backend=compilations),
+            twin,
+            pickle.loads(pickle.dumps(model)),
+        ):
+            assert torch.equal(other(x), expected)
+
+
+class TestBudgets:
+    LAYERS, WIDTH, BUDGET = 32, 2048, 48 * 2**20
+
+    def build(self):
+        return nn.Sequential(
+            *[nn.Linear(self.WIDTH, self.WIDTH, bias=False) for _ in range(self.LAYERS)]
+        )
+
+    @pytest.fixture(scope="class")
+    def large(self, tmp_path_factory):
+        """256 MiB of bf16."""
+        file = tmp_path_factory.mktemp("large") / "model.safetensors"
+        weight = torch.randn(self.WIDTH, self.WIDTH).div_(45).bfloat16()
+        save_file({f"{i}.weight": weight.clone() for i in range(self.LAYERS)}, file)
+        return file
+
+    @pytest.mark.parametrize("rebuilt", [False, True])
+    def test_the_process_stays_within_its_budget(self, large, rebuilt):
+        lora = lora_for(loaded(self.build, large), map(str, range(self.LAYERS)), size=0.01)
+
+        def work():
+            model = loaded(self.build, large)
+            if rebuilt:
+                fw.quantize(model, "int8")
+            fw.place(model, devices="cpu", ram=self.BUDGET)
+            fw.adapters(model).add(lora)
+            if rebuilt:
+                fw.adapters(model).merge()
+            model(torch.randn(32, self.WIDTH, requires_grad=rebuilt)).sum()
+            fw.save(model, large.with_name("saved")) if rebuilt else None
+
+        work()  # so that code and threads are in memory already
+        assert peak_growth_bytes(work) < self.BUDGET
+
+    def test_a_pipelines_models_share_one_budget(self, large):
+        parts = {name: loaded(self.build, large) for name in ("text_encoder", "transformer", "vae")}
+        budget, x = 300 * 2**20, torch.randn(4, self.WIDTH)
+        plan = fw.place(
+            SimpleNamespace(components=parts), devices="cpu", ram=budget, reserve="20MiB"
+        )
+        assert plan.components_give_way
+        assert not any(block.streams for block in plan.blocks)
+        outputs = []
+        assert (
+            peak_growth_bytes(lambda: outputs.extend(part(x) for part in [*parts.values()] * 2))
+            < budget
+        )
+        assert all(torch.equal(output, outputs[0]) for output in outputs)
+        before = resident_bytes()
+        fw.drain(parts["vae"])
+        assert before - resident_bytes() > 250 * 2**20
+
+    def test_with_no_budget_it_uses_what_is_available(self, model):
+        (ram,) = fw.place(model, devices="cpu").memories
+        assert 100e6 < ram.budget_bytes < os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+    def test_weights_with_no_file_count_against_ram(self, model):
+        in_memory = chain()
+        fw.quantize(in_memory, "fp8_e4m3")
+        assert (
+            smallest_budget(model, reserve=0)
+            < 24 * 128 * 128
+            < smallest_budget(in_memory, reserve=0)
+        )
+
+    def test_a_change_that_does_not_fit_is_refused_and_changes_nothing(self, model, file, x):
+        expected = model(x)
+        squeeze(model)
+        fw.save(chain(), wider := file.with_name("f32"))
+        for change in (
+            lambda: fw.adapters(model).add(lora_for(model, ["0.0"], rank=64)),
+            lambda: fw.load(model, wider),
+            lambda: fw.place(model, devices="cpu", ram="1K"),
+        ):
+            with pytest.raises(ValueError, match="smallest that works"):
+                change()
+            assert not fw.adapters(model)
+            assert torch.equal(model(x), expected)
+
+    @pytest.mark.parametrize(
+        ("arguments", "kind", "cause"),
+        [
+            ({"ram": "lots"}, ValueError, "not a size"),
+            ({"ram": -1}, ValueError, "not a size"),
+            ({"ram": [1]}, TypeError, "ram"),
+            ({"vram": "6GiB"}, ValueError, "runs on the CPU"),
+            ({"devices": "cuda:99"}, ValueError, "cuda:99"),
+            ({"devices": ["cpu", "cpu"]}, ValueError, "twice"),
+            ({"devices": []}, ValueError, "at least one"),
+            ({"blocks": "typo"}, ValueError, "typo"),
+            ({"pin": {"typo": "cpu"}}, ValueError, "typo"),
+        ],
+    )
+    def test_wrong_arguments(self, model, arguments, kind, cause):
+        with pytest.raises(kind, match=cause):
+            fw.place(model, **{"devices": "cpu"} | arguments)
+
+
+class TestFailures:
+    def test_an_interrupt_in_mid_pass_leaves_a_model_that_runs(self, model, x):
+        expected = model(x)
+        squeeze(model, 1.3)
+
+        def interrupt(*_):
+            raise KeyboardInterrupt
+
+        with model[9].register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
+            model(x)
+        assert torch.equal(model(x), expected)
+
+    @pytest.mark.parametrize("placed", [False, True])
+    @pytest.mark.parametrize("keeps_size", [False, True])
+    def test_a_file_cut_or_overwritten_in_place_is_an_error_that_names_it(
+        self, model, file, x, placed, keeps_size
+    ):
+        if placed:
+            squeeze(model, 1.3)
+        model(x)
+        file.write_bytes(bytes(file.stat().st_size if keeps_size else 100))
+        with pytest.raises(RuntimeError, match=re.escape(str(file))):
+            model(x)
+
+    def test_saving_over_the_file_is_safe(self, model, file, x):
+        expected = model(x)
+        squeeze(model)
+        fw.save(model, file)
+        assert torch.equal(loaded(chain, file)(x), expected)
+        fw.save(chain(), file)
+        assert torch.equal(model(x), expected)
+
+    def test_fifty_cycles_leave_memory_threads_and_files_flat(self, file):
+        fw.save(original := chain(12, 512), file)
+        lora, x = lora_for(original, ["0.0", "7.0"]), torch.randn(20, 512)
+
+        def after(cycles):
+            for _ in range(cycles):
+                model = loaded(lambda: chain(12, 512), file)
+                fw.place(model, devices="cpu", ram="8MiB")
+                fw.adapters(model).add(lora)
+                model(x)
+            del model
+            return resident_bytes(), *(
+                len(list(Path(f"/proc/self/{kind}").iterdir())) for kind in ("task", "fd")
+            )
+
+        gc.collect()
+        gc.disable()  # a model must be freed as soon as it is dropped
+        try:
+            (memory, *counts), (later_memory, *later_counts) = after(3), after(50)
+        finally:
+            gc.enable()
+        assert later_counts == counts
+        assert later_memory - memory < 10e6
+
+
+class TestBlocksAndDevices:
+    def test_blocks_are_found_or_named(self):
+        def blocks(**options):
+            return [b.name for b in fw.place(flux(), devices="cpu", **options).blocks if b.splits]
+
+        singles = ["single_transformer_blocks.0", "single_transformer_blocks.1"]
+        assert blocks() == ["transformer_blocks.0", *singles]
+        assert blocks(blocks="single_transformer_blocks") == singles
+        assert blocks(blocks=[type(flux().transformer_blocks[0]), "proj_out"]) == [
+            "transformer_blocks.0",
+            "proj_out",
+        ]
+
+    @pytest.mark.parametrize("name", BUILDERS)
+    def test_a_split_model_gives_the_same_outputs_and_gradients(self, name):
+        whole = BUILDERS[name]()
+        split = copy.deepcopy(whole)
+        plan = fw.place(split, devices=["cpu:0", "cpu:1"], vram=["1G", "3G"])
+        assert "cpu:1" in {block.device for block in plan.blocks}
+        assert torch.equal(run(copy.deepcopy(split)), run(whole))
+        for model in (whole, split):
+            model(**inputs(model))[0].square().sum().backward()
+        torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (split, whole)))
+
+    def test_to_keeps_blocks_and_pinned_tensors_where_they_are(self, file):
+        fw.save(BUILDERS["wan"](), file)
+        model = loaded(BUILDERS["wan"], file)
+        plan = fw.place(
+            model,
+            devices=["cpu:0", "cpu:1"],
+            pin={"scale_shift_table": "cpu", "proj_out.weight": "cpu"},
+        )
+        assert not any(block.streams for block in plan.blocks)
+        assert nn.Module.to(model, "meta", torch.bfloat16) is model
+        for name, parameter in model.named_parameters():
+            stays = name.startswith(("blocks.", "scale_shift_table", "proj_out.weight"))
+            assert (parameter.dtype, parameter.is_meta) == (torch.bfloat16, not stays), name
+
+    def test_anything_crosses_and_only_at_the_boundaries(self):
+        @dataclass(frozen=True)
+        class State:
+            hidden: torch.Tensor
+
+        class Block(nn.Module):
+            def forward(self, state, rotary, *, options):
+                options["calls"].append(state.hidden.device.index)
+                return State(state.hidden + rotary[0] + rotary[1] + options["shift"])
+
+        class Net(nn.Sequential):
+            def forward(self, x, rotary, options):
+                state = State(x)
+                for block in self:
+                    state = block(state, rotary, options=options)
+                return {"result": [state.hidden + x]}
+
+        crossings = []
+
+        class Counting(TorchFunctionMode):
+            def __torch_function__(self, func, types, args=(), kwargs=None):
+                result = func(*args, **(kwargs or {}))
+                if func is torch.Tensor.to and result.device != args[0].device:
+                    crossings.append(result.device.index)
+                return result
+
+        net, devices = (
+            Net(*[Block() for _ in range(6)]),
+            [torch.device("meta", i) for i in range(3)],
+        )
+        _boundaries.add_boundaries(
+            net, {block: devices[i // 2] for i, block in enumerate(net)}, [], devices[0]
+        )
+        with FakeTensorMode():
+            x, *rotary, shift = (torch.empty(3, device=devices[0]) for _ in range(4))
+            with Counting():
+                result = net(x, tuple(rotary), options := {"shift": shift, "calls": []})
+        assert result["result"][0].device == devices[0]
+        assert options["calls"] == [0, 0, 1, 1, 2, 2]
+        assert crossings == [1] * 4 + [2] * 4 + [0]
+
+
+class TestPlanCommand:
+    def test_agrees_with_python(self, model, file, command):
+        plan = squeeze(model, 1.5)
+        printed = command("plan", file, "--ram", plan.memories[0].budget_bytes, "--json").stdout
+        assert json.loads(printed)["blocks"] == [asdict(block) for block in plan.blocks]
+
+    def test_plans_a_pipeline_for_gpus_that_are_not_here(self, command, tmp_path):
+        flux(num_layers=11).save_pretrained(tmp_path / "transformer")
+        BUILDERS["clip"]().save_pretrained(tmp_path / "text_encoder")
+        (tmp_path / "model_index.json").write_text("{}")
+        arguments = [
+            "plan",
+            tmp_path,
+            "--device",
+            "cuda",
+            "--device",
+            "cuda:1",
+            "--vram",
+            "1M",
+            "--vram",
+            "2 MB",
+            "--ram",
+            "1gb",
+            "--quantize",
+            "int8",
+        ]
+        blocks = json.loads(command(*arguments, "--json").stdout)["blocks"]
+        split = [b for b in blocks if b["splits"] and b["component"] == "transformer"]
+        expected = [f"transformer_blocks.{i}" for i in range(11)] + [
+            f"single_transformer_blocks.{i}" for i in range(2)
+        ]
+        assert [b["name"] for b in split] == [f"transformer.{name}" for name in expected]
+        assert [device for device, _ in itertools.groupby(b["device"] for b in split)] == [
+            "cuda:0",
+            "cuda:1",
+        ]
+        assert "is streamed in each pass" in command(*arguments).stdout
+
+    @pytest.mark.parametrize(
+        ("arguments", "status", "cause"),
+        [
+            (["--ram", "1K"], 1, "smallest that works"),
+            (["--ram", "big"], 2, "not a size"),
+            (["--device", "cuda"], 2, "--vram"),
+            (["--device", "gpu7"], 2, "not a device"),
+        ],
+    )
+    def test_failures(self, model, file, command, arguments, status, cause):
+        result = command("plan", file, *arguments)
+        assert (result.returncode, cause in result.stderr) == (status, True)
