@@ -1,7 +1,7 @@
 # Names the tasks. Each one first installs whatever is missing and brings the build up to date.
 PYTHON := .venv/bin/python
 
-.PHONY: demo test bench bench-full lint format build
+.PHONY: demo test bench bench-full lint format sanitize build
 
 demo: build
 	$(PYTHON) examples/demo.py
@@ -12,11 +12,21 @@ test: build
 
 bench bench-full: build
 	scripts/setup.sh bench
-	$(PYTHON) benchmarks/run.py $(if $(filter bench-full,$@),--full) $(ARGS)
+	TRANSFORMERS_VERBOSITY=error $(PYTHON) benchmarks/run.py $(if $(filter bench-full,$@),--full) $(ARGS)
 
 lint: build
 	scripts/setup.sh lint
 	scripts/lint.sh
+
+# torch's thread pool is not instrumented, so ThreadSanitizer gets one torch thread.
+sanitize: build
+	for kind in thread address,undefined; do \
+		cmake -S . -B build/$${kind%,*} -G Ninja -DPython_EXECUTABLE=$(abspath $(PYTHON)) -DFLYWEIGHT_TESTS=ON \
+			-DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=$$kind -fno-sanitize-recover=all" && \
+		cmake --build build/$${kind%,*} --target flyweight_tests || exit; \
+	done
+	OMP_NUM_THREADS=1 build/thread/bin/flyweight_tests --gtest_brief=1 --gtest_filter='Streamer*:Placement*'
+	build/address/bin/flyweight_tests --gtest_brief=1
 
 format:
 	scripts/setup.sh lint

@@ -7,32 +7,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from diffusers import FluxPipeline, FluxTransformer2DModel
+from diffusers import FluxPipeline
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
 import flyweight as fw
-from flux_slice import random_lora
+from flux_slice import random_full_width_model, random_lora
 from harness import Row, race, relative_error, seconds_of
 
 
 def _full_size_pipeline(quantized: bool) -> Any:
-    """Adding a LoRA reads no base weight, so layers of one shape share memory to fit."""
-    with fw.empty():
-        model = FluxTransformer2DModel(guidance_embeds=True)
-    shared: dict[torch.Size, Tensor] = {}
-    for module in model.modules():
-        for name, parameter in list(module.named_parameters(recurse=False)):
-            if parameter.shape not in shared:
-                holder = nn.Linear(1, 1)
-                holder.weight = nn.Parameter(torch.randn(parameter.shape).bfloat16())
-                if quantized:
-                    fw.quantize(holder, "fp8_e4m3")
-                shared[parameter.shape] = holder.weight
-            setattr(
-                module, name, nn.Parameter(shared[parameter.shape].detach(), requires_grad=False)
-            )
-    return FluxPipeline(None, None, None, None, None, None, model)
+    return FluxPipeline(None, None, None, None, None, None, random_full_width_model(quantized))
 
 
 def adding(full: bool) -> Iterator[Row]:

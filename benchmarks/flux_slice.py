@@ -31,10 +31,10 @@ def _quantized(format: str) -> Any:
     return model
 
 
-def _step(model: Any, pixels: int) -> Callable[[], Tensor]:
+def step_of(model: Any, pixels: int) -> Callable[[], Tensor]:
     image, text = _TOKENS[pixels]
     generator = torch.Generator().manual_seed(0)
-    dtype = torch.float32 if model is _original() else fastest_type()
+    dtype = model.dtype
     inputs = {
         "hidden_states": torch.randn(1, image, 64, generator=generator).to(dtype),
         "encoder_hidden_states": torch.randn(1, text, 4096, generator=generator).to(dtype),
@@ -50,8 +50,8 @@ def _step(model: Any, pixels: int) -> Callable[[], Tensor]:
 def _compare(target: str, peer_name: str, peer: Any, required: dict[int, str]) -> Iterator[Row]:
     models = {format: _quantized(format) for format in _FORMATS} | {peer_name: peer}
     for pixels in required:
-        steps = {name: _step(model, pixels) for name, model in models.items()}
-        exact = _step(_original(), pixels)()
+        steps = {name: step_of(model, pixels) for name, model in models.items()}
+        exact = step_of(_original(), pixels)()
         errors = {name: relative_error(step(), exact) for name, step in steps.items()}
         seconds = race(steps, rounds=3 if pixels == 1024 else 5)
         for format in _FORMATS:
@@ -78,6 +78,23 @@ def against_resident(full: bool) -> Iterator[Row]:
     yield from _compare("P2", f"resident {type_name(fastest_type())}", _resident(), {512: "1.5×"})
 
 
+def random_full_width_model(quantized: bool, **depth: int) -> Any:
+    """FLUX.1-dev, in which tensors of one shape share their random values so that it fits."""
+    with fw.empty():
+        model = FluxTransformer2DModel(guidance_embeds=True, **depth)
+    shared: dict[torch.Size, Tensor] = {}
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if parameter.shape not in shared:
+                holder = nn.Linear(1, 1)
+                holder.weight = nn.Parameter(torch.randn(parameter.shape).mul_(0.02).bfloat16())
+                if quantized:
+                    fw.quantize(holder, "fp8_e4m3")
+                shared[parameter.shape] = holder.weight
+            setattr(module, name, nn.Parameter(shared[parameter.shape].detach(), False))
+    return model
+
+
 def random_lora(model: nn.Module, rank: int = 32, prefix: str = "") -> dict[str, Tensor]:
     """On every linear layer whose name has `prefix`."""
     lora = {}
@@ -94,7 +111,7 @@ def random_lora(model: nn.Module, rank: int = 32, prefix: str = "") -> dict[str,
 
 def live_loras(full: bool) -> Iterator[Row]:
     model = _quantized("fp8_e4m3")
-    stack, step = fw.adapters(model), _step(model, 512)
+    stack, step = fw.adapters(model), step_of(model, 512)
     for name in "abcd":
         stack.add(random_lora(model), name=name, strict=True)
 

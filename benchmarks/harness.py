@@ -31,13 +31,17 @@ class Row:
         return [
             self.target,
             self.work,
-            f"{self.seconds * 1e3:.4g}",
+            _milliseconds(self.seconds),
             self.peer,
-            f"{self.peer_seconds * 1e3:.4g}",
+            _milliseconds(self.peer_seconds),
             f"{1 / ratio - 1:+.1%}" if self.is_overhead else f"{ratio:.2f}×",
             self.required,
             errors,
         ]
+
+
+def _milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:.3g}" if seconds < 0.1 else f"{seconds * 1e3:.0f}"
 
 
 HEADINGS = ["#", "Work", "ms", "Peer", "Peer ms", "Ratio", "Required", "Error / peer's"]

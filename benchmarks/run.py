@@ -13,6 +13,7 @@ import adapter_changes
 import flux_slice
 import flyweight as fw
 import linear_layers
+import streaming
 from harness import HEADINGS, WIDTHS, table_line
 
 TARGETS = {
@@ -23,6 +24,7 @@ TARGETS = {
     "P5": flux_slice.live_loras,
     "P6": adapter_changes.adding,
     "P7": adapter_changes.merging,
+    "P8": streaming.within_a_budget,
 }
 
 

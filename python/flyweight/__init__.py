@@ -3,6 +3,9 @@
 from importlib.metadata import version
 
 from flyweight import _torch_version as _torch_version  # first: it guards the extension
+
+# isort: split
+from flyweight import _layers as _layers
 from flyweight._checkpoints import load, save
 from flyweight._empty import empty
 from flyweight._guidance import bypass_guidance

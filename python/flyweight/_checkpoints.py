@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from flyweight import _core
+from flyweight._adapter_state import replacing_weights
 from flyweight._attention import speed_up_attention
 from flyweight._paths import as_path
 from flyweight._placement import is_placed
 from flyweight._reports import AdapterWarning, StorageReport, describe_storage
 from flyweight._slots import Selector, Slot, group_tied, require_module, selectors_of, slots_of
-from flyweight._stack import replacing_weights
 from flyweight._stored_tensor import StoredTensor, as_parameter, live_weight, stored_weight
 
 _COMPUTE_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)

@@ -280,7 +280,7 @@ def place(
     """Runs a model or pipeline within budgets, streaming the weights that do not fit.
 
     `vram` is each GPU's budget, or a list of them, and `ram` the host's; they default to what is
-    free. `reserve` is for activations, and `other_models` is left free on the first of several GPUs.
+    free. `reserve` is for activations, and `other_models` is left on the first of several GPUs.
     `blocks` names the modules or classes that may be split over `devices`, and `pin` maps parts of
     tensors' names to the device on which they stay. The plan follows later changes to the model.
     """

@@ -7,10 +7,10 @@ from typing import Any, Literal
 import torch
 
 from flyweight import _core
+from flyweight._adapter_state import replacing_weights
 from flyweight._attention import speed_up_attention
 from flyweight._reports import StorageReport, describe_storage
 from flyweight._slots import Selector, Slot, group_tied, selectors_of, slots_of
-from flyweight._stack import replacing_weights
 from flyweight._stored_tensor import as_parameter, live_weight
 
 _DEFAULT_KEEP = ("embed_tokens",)

@@ -1,20 +1,14 @@
-"""The adapters on a model or pipeline.
-
-Each model keeps its own entries, so a pipeline's stack and its transformer's always agree, and a
-deep copy or a pickle of a model brings its adapters along.
-"""
+"""The adapter stack of a model or pipeline."""
 
 from __future__ import annotations
 
 import itertools
 import os
-import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Any, Literal
+from dataclasses import replace
+from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
@@ -22,129 +16,22 @@ from torch import nn
 
 from flyweight import _core, _loans
 from flyweight._adapter_source import AdapterSource, KeyConverter, Progress
+from flyweight._adapter_state import (
+    STATE_ATTRIBUTE,
+    Entry,
+    Rounding,
+    State,
+    attentions_around,
+    detach,
+    refuse_fused,
+    settle_entry,
+    state_of,
+    states_within,
+)
 from flyweight._paths import PathLike
-from flyweight._placement import is_placed, replan
+from flyweight._placement import replan
 from flyweight._reports import AdapterReport, AdapterWarning, MergeReport
-from flyweight._slots import Slot, components_of, slots_of
-from flyweight._stored_tensor import live_weight
-
-Rounding = Literal["stochastic", "nearest"]
-
-_PROJECTION = re.compile(r"(.*?)\.?(to_[qkv]|add_[qkv]_proj)\.(weight|bias)")
-_ATTRIBUTE = "_flyweight_adapters"
-
-
-@dataclass
-class _Entry:
-    """One adapter on one model."""
-
-    report: AdapterReport
-    strength: _core.Strength  # shared with its edits
-    places: dict[str, tuple[nn.Module, str]]  # module and attribute, by name within the model
-    path: Path | None
-    version: object  # of the source and the key converter
-    bound_to: list[int]  # the ids of the models that it was matched against
-    attentions: list[nn.Module]  # whose q, k or v it changes
-    order: int
-    prefix: str = ""  # that the names had when the adapter was added
-
-
-@dataclass
-class _State:
-    entries: dict[str, _Entry] = field(default_factory=dict)
-    merged: bool = False
-    rounding: Rounding | None = None
-
-    def weights(self) -> dict[str, _core.LiveWeight]:
-        return {
-            name: live_weight(getattr(module, attribute))
-            for entry in self.entries.values()
-            for name, (module, attribute) in entry.places.items()
-        }
-
-    def refresh(self) -> None:
-        weights = self.weights()
-        for entry in self.entries.values():
-            as_bound = {entry.prefix + name: weights[name] for name in entry.places}
-            for weight in as_bound.values():
-                weight.update_siblings(as_bound)
-        self.sync_merged()
-
-    def sync_merged(self, progress: Progress | None = None) -> _core.MergeQuality:
-        if not self.merged:
-            for weight in self.weights().values():
-                weight.unmerge()
-        return _core.merge_all(self.weights() if self.merged else {}, self.rounding, progress)
-
-
-def _state_of(model: nn.Module) -> _State:
-    state: _State = model.__dict__.setdefault(_ATTRIBUTE, _State())
-    return state
-
-
-def _states_within(target: Any) -> list[tuple[nn.Module, _State]]:
-    """A stack also covers the adapters that were added to parts of its target."""
-    modules = (module for model in components_of(target).values() for module in model.modules())
-    return [(module, _state_of(module)) for module in modules if _ATTRIBUTE in module.__dict__]
-
-
-@contextmanager
-def replacing_weights(target: Any, slots: list[Slot]) -> Iterator[None]:
-    """The body replaces base weights, and adapters and placement follow. If the new weights do not
-    fit a placed model's budgets, the old ones come back."""
-
-    def follow() -> None:
-        replan(target)  # first, so that merging keeps nothing that has no place
-        states = [state for _, state in _states_within(target)]
-        for state in states:
-            state.refresh()
-        if any(state.merged for state in states):
-            replan(target)
-
-    before = [(slot, slot.unadapted) for slot in slots] if is_placed(target) else []
-    try:
-        yield
-        follow()
-    except BaseException:
-        for slot, tensor in before:
-            assert tensor is not None
-            slot.replace(tensor)
-        follow()
-        raise
-
-
-def _refuse_fused(entry: _Entry) -> None:
-    if any(getattr(attention, "fused_projections", False) for attention in entry.attentions):
-        raise RuntimeError(
-            f"{entry.report.name} acts on projections that diffusers has copied into fused ones. "
-            "Call unfuse_qkv_projections() first, and fuse them again afterwards."
-        )
-
-
-def _attentions_around(models: Mapping[str, nn.Module], parameters: list[str]) -> list[nn.Module]:
-    paths = {found[1] for name in parameters if (found := _PROJECTION.fullmatch(name))}
-    modules = (item for name, model in models.items() for item in model.named_modules(prefix=name))
-    return [module for name, module in modules if name in paths] if paths else []
-
-
-def _settle(model: nn.Module, entry: _Entry) -> None:
-    for module, attribute in entry.places.values():
-        _loans.settle(module, attribute)
-    # diffusers' control pipelines size their latents from the config.
-    embedder = getattr(model, "x_embedder", None)
-    if (
-        "x_embedder.weight" in entry.places
-        and hasattr(model, "register_to_config")
-        and isinstance(embedder, nn.Linear)
-    ):
-        model.register_to_config(in_channels=embedder.in_features)  # type: ignore[operator]
-
-
-def _detach(model: nn.Module, entry: _Entry) -> None:
-    for module, attribute in entry.places.values():
-        if _loans.is_on_loan(module, attribute):
-            live_weight(getattr(module, attribute)).remove_edits(entry.strength)
-    _settle(model, entry)
+from flyweight._slots import components_of, slots_of
 
 
 def _as_strength(value: Any) -> float:
@@ -217,8 +104,8 @@ class AdapterStack(Mapping[str, AdapterReport]):
             for full in report.parameters
         }
         order = max((entry.order for _, entry in self._entries()), default=0) + 1
-        attentions = _attentions_around(models, report.parameters)
-        entry = _Entry(
+        attentions = attentions_around(models, report.parameters)
+        entry = Entry(
             report,
             _core.Strength(strength),
             places,
@@ -228,7 +115,7 @@ class AdapterStack(Mapping[str, AdapterReport]):
             attentions,
             order,
         )
-        _refuse_fused(entry)
+        refuse_fused(entry)
         parts = self._split(entry)
         # What was added to one model by itself stays there, unless this reaches that model too.
         earlier = [(m, e) for m, e in earlier if e.prefix or any(m is model for model, _ in parts)]
@@ -250,7 +137,7 @@ class AdapterStack(Mapping[str, AdapterReport]):
         ]
         before = [(model, entry, entry.report.strength) for model, entry, _ in changes]
         for _, entry, _ in changes:
-            _refuse_fused(entry)
+            refuse_fused(entry)
         try:
             self._write_strengths(changes)
         except BaseException:
@@ -276,8 +163,8 @@ class AdapterStack(Mapping[str, AdapterReport]):
         """
         _core.merge_all({}, rounding, None)  # refuses an unknown rounding
         for model in components_of(self._target).values():
-            _state_of(model)
-        states = [state for _, state in _states_within(self._target)]
+            state_of(model)
+        states = [state for _, state in states_within(self._target)]
         before = [(state.merged, state.rounding) for state in states]
         try:
             qualities = self._set_modes(states, [(True, rounding)] * len(states), progress)
@@ -291,12 +178,12 @@ class AdapterStack(Mapping[str, AdapterReport]):
 
     def unmerge(self) -> None:
         """Makes the stack live again, over the original weights."""
-        states = [state for _, state in _states_within(self._target)]
+        states = [state for _, state in states_within(self._target)]
         self._set_modes(states, [(False, None)] * len(states))
 
     @property
     def merged(self) -> bool:
-        return any(state.merged for _, state in _states_within(self._target))
+        return any(state.merged for _, state in states_within(self._target))
 
     def cache_key(self) -> tuple[Any, ...]:
         """Equal for two stacks that give the same weights from the same base."""
@@ -307,8 +194,8 @@ class AdapterStack(Mapping[str, AdapterReport]):
                 entry.report.reference,
                 entry.version,
                 entry.report.strength,
-                _state_of(model).merged,
-                _state_of(model).rounding,
+                state_of(model).merged,
+                state_of(model).rounding,
             )
             for model, entry in sorted(self._entries(), key=lambda item: item[1].order)
         )
@@ -327,12 +214,12 @@ class AdapterStack(Mapping[str, AdapterReport]):
         mode = "merged" if self.merged else "live"
         return "\n".join([f"{len(self)} adapters, {mode}", *map(repr, self.values())])
 
-    def _entries(self, name: str | None = None) -> list[tuple[nn.Module, _Entry]]:
+    def _entries(self, name: str | None = None) -> list[tuple[nn.Module, Entry]]:
         # Strengths change between steps, so a known name is found without a walk.
         models = components_of(self._target).values()
-        states = [(model, _state_of(model)) for model in models if _ATTRIBUTE in model.__dict__]
+        states = [(model, state_of(model)) for model in models if STATE_ATTRIBUTE in model.__dict__]
         if not any(name in state.entries for _, state in states):
-            states = _states_within(self._target)
+            states = states_within(self._target)
         return [
             (model, entry)
             for model, state in states
@@ -340,7 +227,7 @@ class AdapterStack(Mapping[str, AdapterReport]):
             if name in (None, entry.report.name)
         ]
 
-    def _require(self, name: str) -> list[tuple[nn.Module, _Entry]]:
+    def _require(self, name: str) -> list[tuple[nn.Module, Entry]]:
         if not isinstance(name, str) or not (entries := self._entries(name)):
             raise KeyError(f"There is no adapter called {name!r}. The stack has {list(self)}.")
         return entries
@@ -361,7 +248,7 @@ class AdapterStack(Mapping[str, AdapterReport]):
         comparable = origin.path is not None or origin.is_table
         return next(n for n in numbered if (is_free(n) if comparable else n not in self))
 
-    def _split(self, entry: _Entry) -> list[tuple[nn.Module, _Entry]]:
+    def _split(self, entry: Entry) -> list[tuple[nn.Module, Entry]]:
         """An entry for each model that the adapter touches, with names within that model."""
         parts = []
         for component, model in components_of(self._target).items():
@@ -386,51 +273,51 @@ class AdapterStack(Mapping[str, AdapterReport]):
 
     @contextmanager
     def _replacing(
-        self, old: list[tuple[nn.Module, _Entry]], new: list[tuple[nn.Module, _Entry]]
+        self, old: list[tuple[nn.Module, Entry]], new: list[tuple[nn.Module, Entry]]
     ) -> Iterator[None]:
         """Takes `old` off once the body has attached `new`, or takes `new` off if that fails."""
         for _, entry in old:
-            _refuse_fused(entry)
+            refuse_fused(entry)
         try:
             for _, entry in old:
                 entry.strength.set(0)  # as good as gone, and easy to undo
             yield
             for model, entry in new:
-                _settle(model, entry)
-                _state_of(model).entries[entry.report.name] = entry
+                settle_entry(model, entry)
+                state_of(model).entries[entry.report.name] = entry
             self._follow_changes()
         except BaseException:
             for model, entry in old:
                 entry.strength.set(entry.report.strength)
-                _state_of(model).entries[entry.report.name] = entry
+                state_of(model).entries[entry.report.name] = entry
             self._take_off(new)
             raise
         if old:
             self._take_off(old)
 
-    def _take_off(self, entries: list[tuple[nn.Module, _Entry]]) -> None:
+    def _take_off(self, entries: list[tuple[nn.Module, Entry]]) -> None:
         for model, entry in entries:
-            _detach(model, entry)
-            if _state_of(model).entries.get(entry.report.name) is entry:
-                del _state_of(model).entries[entry.report.name]
+            detach(model, entry)
+            if state_of(model).entries.get(entry.report.name) is entry:
+                del state_of(model).entries[entry.report.name]
         self._follow_changes()
 
-    def _write_strengths(self, changes: list[tuple[nn.Module, _Entry, float]]) -> None:
+    def _write_strengths(self, changes: list[tuple[nn.Module, Entry, float]]) -> None:
         for _, entry, value in changes:
             entry.strength.set(value)
             entry.report = replace(entry.report, strength=value)
-        if any(_state_of(model).merged for model, _, _ in changes):
+        if any(state_of(model).merged for model, _, _ in changes):
             self._follow_changes()
 
     def _follow_changes(self) -> None:
-        for _, state in _states_within(self._target):
+        for _, state in states_within(self._target):
             if state.merged:
                 state.sync_merged()
         replan(self._target)
 
     def _set_modes(
         self,
-        states: list[_State],
+        states: list[State],
         modes: list[tuple[bool, Rounding | None]],
         progress: Progress | None = None,
     ) -> list[_core.MergeQuality]:

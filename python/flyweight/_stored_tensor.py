@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any, cast
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -36,7 +35,8 @@ class StoredTensor(Tensor):
     ) -> StoredTensor:
         if shape is None:  # accelerate rebuilds parameters so, and would drop their adapters
             raise RuntimeError(
-                "accelerate cannot offload Flyweight's weights. Use fw.place(model, vram=..., ram=...)."
+                "accelerate cannot offload Flyweight's weights. "
+                "Use fw.place(model, vram=..., ram=...)."
             )
         # An inference tensor could never be used in training, or be a view of an ordinary one.
         with torch.inference_mode(False):
@@ -60,7 +60,7 @@ class StoredTensor(Tensor):
 
     def dequantize(self) -> Tensor:
         """The effective values, as an ordinary tensor of their own."""
-        return _decode(self, self.dtype, self.device)
+        return decode(self, self.dtype, self.device)
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         kind = self.format if _is_real(self) else "traced"
@@ -122,7 +122,7 @@ class StoredTensor(Tensor):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
-            handler = _FUNCTIONS.get(func)
+            handler = HANDLERS.get(func)
             if handler is not None:
                 return handler(func, *args, **(kwargs or {}))
             return func(*args, **(kwargs or {}))
@@ -191,7 +191,7 @@ def _succeeding(old: StoredTensor, new: StoredTensor) -> StoredTensor:
     return new
 
 
-def _decode(
+def decode(
     tensor: StoredTensor, dtype: torch.dtype, device: torch.device, borrow: bool = False
 ) -> Tensor:
     values: Tensor = _operators.decode(tensor._handle, tensor.shape, dtype, device, borrow)
@@ -269,91 +269,6 @@ def _run_writing(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     return tree_map_only(Tensor, lambda t: originals.get(id(t), t), result)
 
 
-def _is_frozen(tensor: Any) -> bool:
-    """Whether it is a stored weight that autograd need not see."""
-    return isinstance(tensor, StoredTensor) and not (
-        tensor.requires_grad and torch.is_grad_enabled()
-    )
-
-
-def _for_use(value: Any, like: Tensor) -> Any:
-    """A layer's tensor in the type and place of its input."""
-    if _is_frozen(value):
-        # A compiled graph may reuse what an operator returns, so it must not be lent the storage.
-        return _decode(value, like.dtype, like.device, borrow=not torch.compiler.is_compiling())
-    if isinstance(value, Tensor) and value.is_floating_point():
-        return value.to(like.device, like.dtype)
-    return value
-
-
-def _decoding_again(output: Tensor, saved_as: str, weight: Any) -> Tensor:
-    """Makes the backward pass decode the weight again, instead of holding a full-size copy."""
-    if torch.compiler.is_compiling() or output.grad_fn is None or not _is_frozen(weight):
-        return output
-    saved = getattr(output.grad_fn, f"_raw_saved_{saved_as}", None)
-    if saved is not None and saved.unpack_hook is None and saved.data is not None:
-        handle = _operators.freeze(weight._handle)
-        saved.register_hooks(
-            lambda values: (values.shape, values.dtype, values.device),
-            lambda form: _operators.decode(handle, *form, False),
-        )
-    return output
-
-
-def _cast_on_use(func: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    if not input.is_floating_point():
-        return func(input, *args, **kwargs)
-    output = func(
-        input,
-        *[_for_use(value, input) for value in args],
-        **{name: _for_use(value, input) for name, value in kwargs.items()},
-    )
-    return _decoding_again(output, "weight", args[0] if args else kwargs.get("weight"))
-
-
-def _linear(
-    func: Callable[..., Tensor], input: Tensor, weight: Tensor, bias: Tensor | None = None
-) -> Tensor:
-    if not _is_frozen(weight) or weight.dim() != 2 or isinstance(input, StoredTensor):
-        return _cast_on_use(func, input, weight, bias)
-    if isinstance(bias, StoredTensor):
-        bias = _for_use(bias, input)
-    output: Tensor = _operators.linear(input, weight._handle, bias, weight.shape[0], False)  # type: ignore[attr-defined]
-    return output
-
-
-def _addmm(
-    func: Callable[..., Tensor], input: Tensor, mat1: Tensor, mat2: Tensor, **kwargs: Any
-) -> Tensor:
-    """GPT-2's Conv1D."""
-    output = func(_for_use(input, mat1), mat1, _for_use(mat2, mat1), **kwargs)
-    return _decoding_again(output, "mat2", mat2)
-
-
-def _embedding(
-    func: Callable[..., Tensor],
-    input: Tensor,
-    weight: StoredTensor,
-    padding_idx: int | None = None,
-    max_norm: float | None = None,
-    *args: Any,
-    **kwargs: Any,
-) -> Tensor:
-    if not _is_frozen(weight):
-        return func(input, weight, padding_idx, max_norm, *args, **kwargs)
-    if max_norm is not None:  # it rescales rows in place
-        return func(
-            input,
-            _decode(weight, weight.dtype, input.device),
-            padding_idx,
-            max_norm,
-            *args,
-            **kwargs,
-        )
-    rows: Tensor = _operators.embedding(input, weight._handle, weight.shape[1], weight.dtype)
-    return rows
-
-
 def _set_item(func: Callable[..., None], tensor: Tensor, index: Any, value: Any) -> None:
     if not isinstance(tensor, StoredTensor):
         return func(tensor, index, value)
@@ -369,7 +284,8 @@ def _set_data(func: Callable[..., None], tensor: Tensor, value: Tensor) -> None:
     if not isinstance(value, StoredTensor):
         if value.itemsize == 1:
             raise RuntimeError(
-                "A Flyweight weight cannot be cast to 8 bits. Use fw.quantize in place of layerwise casting."
+                "A Flyweight weight cannot be cast to 8 bits. "
+                "Use fw.quantize in place of layerwise casting."
             )
         resizes = value.shape != tensor.shape and not live_weight(tensor).edit_count
         _check_writable(tensor, replaces_all=resizes)
@@ -388,23 +304,12 @@ def _set_requires_grad(
     return func(tensor, requires_grad)
 
 
-_FUNCTIONS: dict[Any, Callable[..., Any]] = {
-    F.linear: _linear,
-    F.embedding: _embedding,
-    torch.addmm: _addmm,
+# What to do in place of a torch function that is given a stored tensor. Layers add theirs.
+HANDLERS: dict[Any, Callable[..., Any]] = {
     Tensor.__setitem__: _set_item,
     Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
     Tensor.requires_grad.__set__: _set_requires_grad,  # type: ignore[attr-defined]
     Tensor.requires_grad_: _set_requires_grad,
-    F.conv1d: _cast_on_use,
-    F.conv2d: _cast_on_use,
-    F.conv3d: _cast_on_use,
-    F.conv_transpose1d: _cast_on_use,
-    F.conv_transpose2d: _cast_on_use,
-    F.conv_transpose3d: _cast_on_use,
-    F.group_norm: _cast_on_use,
-    F.layer_norm: _cast_on_use,
-    F.rms_norm: _cast_on_use,
 }
 
 torch.serialization.add_safe_globals(

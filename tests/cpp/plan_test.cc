@@ -149,7 +149,7 @@ TEST_F(Planning, EveryPlanFitsOrNamesTheSmallestBudgetThatWould) {
     }
     const bool on_gpu = uniform(0, 1) == 0;
     Budgets budgets{{on_gpu ? DeviceBudget{"cuda:0", uniform(1, 3000)} : DeviceBudget{"cpu"}},
-                    on_gpu ? 20'000 : uniform(0, 3000),
+                    on_gpu ? 40'000 : uniform(0, 3000),
                     {},
                     {}};
     std::int64_t& budget = on_gpu ? budgets.devices[0].bytes : budgets.ram_bytes;

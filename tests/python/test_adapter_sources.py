@@ -50,6 +50,7 @@ def text_lora(layer, prefix, width=64):
     [
         ("",),
         ("model.diffusion_model.",),
+        ("module._orig_mod.",),
         ("transformer.base_model.model.", "lora_A.default.weight", "lora_B.default.weight"),
         ("unet.", "lora.down.weight", "lora.up.weight"),
         ("base_model.model.", "lora_A", "lora_B"),
@@ -192,6 +193,16 @@ class TestReports:
                 lambda m: lora_for(m, ["0"]) | {"0.lora_B.weight": torch.ones(128, 5)},
                 ValueError,
                 "differ in rank",
+            ),
+            (
+                lambda m: (lora := lora_for(m, ["0"])) | respelled(lora, "transformer."),
+                ValueError,
+                "ambiguous",
+            ),
+            (
+                lambda m: lora_for(m, ["0"]) | {"0.lora_E": torch.ones(4, 1)},
+                ValueError,
+                "unknown kind",
             ),
             (lambda m: {"0.lora_A.weight": "text"}, TypeError, "str"),
             (lambda m: {}, ValueError, "matches nothing"),

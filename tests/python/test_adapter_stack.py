@@ -3,6 +3,7 @@
 import gc
 import itertools
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -22,7 +23,7 @@ from support import (
     snapshot,
     with_lora,
 )
-from tiny_models import flux, gpt2, run
+from tiny_models import flux, gpt2, run, unet
 
 
 @pytest.fixture
@@ -339,3 +340,72 @@ def test_cycles_of_adding_and_removing_leak_nothing():
 
     settled = cycles(5)
     assert cycles(40) - settled < 20e6  # a leak would be 3 MB a cycle
+
+
+class TestOtherCallsOnAnAdaptedModel:
+    def test_fused_projections_are_refused_instead_of_missed(self):
+        model = unet()
+        lora = lora_for(model, ["mid_block.attentions.0.transformer_blocks.0.attn1.to_v"])
+        stack, expected = fw.adapters(model), run(with_lora(model, lora))
+        stack.add(lora, name="a")
+        model.fuse_qkv_projections()
+        for change in (stack.clear, lambda: stack.set_strength("a", 0), lambda: stack.add(lora)):
+            with pytest.raises(RuntimeError, match="unfuse_qkv_projections"):
+                change()
+        assert error(run(model), expected) < 1e-5
+
+    def test_the_same_file_reaches_models_that_are_new_to_it(self, file):
+        save_file(lora_for(small_net(), ["0"]), file)
+        pipe = SimpleNamespace(
+            components={"transformer": small_net(), "transformer_2": small_net()}
+        )
+        fw.adapters(pipe.components["transformer_2"]).add(file, 0.5)
+        key = fw.adapters(pipe).cache_key()
+        for _ in range(2):
+            pipe.components["transformer"] = small_net()
+            fw.adapters(pipe).add(file)
+            assert [fw.adapters(m)["model"].strength for m in pipe.components.values()] == [1, 0.5]
+        assert fw.adapters(pipe).cache_key() != key
+
+    def test_adding_again_keeps_the_order(self, pair, file):
+        model, plain = pair
+        save_file(lora_for(plain, ["0"]), file)
+        stack = fw.adapters(model)
+        stack.add(file)
+        stack.add(lora_for(plain, ["0"]), name="later")
+        stack.add(file, strict=True)
+        assert list(stack) == ["model", "later"]
+
+    def test_a_stack_covers_what_was_added_to_its_parts(self, pair):
+        model, plain = pair
+        fw.adapters(model[0]).add({key[2:]: value for key, value in lora_for(plain, ["0"]).items()})
+        assert fw.adapters(model).merge().merged == len(fw.adapters(model)) == 1
+        fw.adapters(model).clear()
+        assert same(snapshot(model), snapshot(plain))
+
+    def test_a_freeze_outlasts_the_adapter(self):
+        model = small_net()
+        fw.adapters(model).add(lora_for(model, ["0"]))
+        model.double().requires_grad_(False)
+        fw.adapters(model).clear()
+        assert not any(parameter.requires_grad for parameter in model.parameters())
+
+    @pytest.mark.parametrize("layer", ["lm_head", "transformer.wte"])
+    def test_tying_neither_drops_nor_leaks_it(self, layer):
+        model = gpt2()
+        fw.adapters(model).add(lora_for(model, [layer]))
+        expected = run(model)
+        model.tie_weights()
+        assert torch.equal(run(model), expected)
+        fw.adapters(model).clear()
+        assert model.lm_head.weight is model.transformer.wte.weight
+
+    @pytest.mark.parametrize("assign", [False, True])
+    def test_load_state_dict_goes_beneath_it(self, assign):
+        model, donor = (nn.Sequential(nn.Linear(8, 8, bias=False)) for _ in range(2))
+        lora = lora_for(model, ["0"])
+        fw.adapters(model).add(lora | {"0.diff_b": torch.ones(8)})
+        model.load_state_dict(donor.state_dict(), assign=assign)
+        torch.testing.assert_close(
+            snapshot(model), snapshot(with_lora(donor, lora)) | {"0.bias": torch.ones(8)}
+        )

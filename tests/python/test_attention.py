@@ -1,6 +1,7 @@
 """Quantized models' attention goes to the int16 kernel when it can, and is right either way."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -81,6 +82,16 @@ def test_masks_and_huge_logits_are_left_to_torch(options, gain, taken, kernel_ca
     fw.adapters(model).add(lora)
     assert error(model(x, **options), with_lora(plain, lora)(x, **options)) < 4e-3
     assert kernel_calls == taken
+
+
+@torch.no_grad()
+def test_values_that_a_model_caches_copy_as_ordinary_tensors():
+    model, _ = quantized_pair(Attention(), "int8")
+    values = model.to_qkv(torch.randn(1, 200, 128))
+    assert type(values) is not torch.Tensor
+    for duplicate in (copy.deepcopy(values), pickle.loads(pickle.dumps(values))):
+        assert type(duplicate) is torch.Tensor
+        assert torch.equal(duplicate, values)
 
 
 def test_gradients_other_back_ends_and_wide_weights_are_left_to_torch(kernel_calls, file):

@@ -176,6 +176,22 @@ def test_unaligned_data(padding, mmap, file):
 
 
 class TestShards:
+    def test_a_rotation_declared_in_any_of_them_is_not_ignored(self, index, tensors, tmp_path):
+        save_file(
+            tensors, tmp_path / "one.safetensors", {"_quantization_metadata": '{"layers":{}}'}
+        )
+        rotated = json.dumps(
+            {"layers": {"model.a": {"format": "int8_tensorwise", "convrot": True}}}
+        )
+        save_file(
+            {"a.weight_scale": torch.ones(())},
+            tmp_path / "two.safetensors",
+            {"_quantization_metadata": rotated},
+        )
+        (tmp_path / "x.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
+        with pytest.raises(ValueError, match="convrot"):
+            fw.load(one_layer(), tmp_path)
+
     @pytest.fixture
     def index(self, tensors, tmp_path):
         save_file(tensors, tmp_path / "one.safetensors")

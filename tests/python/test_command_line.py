@@ -193,6 +193,58 @@ class TestMerge:
         }
         torch.testing.assert_close(load_file(out), expected, rtol=1e-4, atol=1e-5)
 
+    @pytest.mark.parametrize(
+        ("tensors", "layer", "transposed", "changed"),
+        [
+            (
+                {"h.0.c_attn.weight": (8, 24), "h.0.c_proj.weight": (8, 8)},
+                "h.0.c_proj",
+                True,
+                ["h.0.c_proj.weight"],
+            ),
+            (
+                {"h.0.c_attn.weight": (24, 8), "h.0.c_proj.weight": (8, 8)},
+                "h.0.c_proj",
+                False,
+                ["h.0.c_proj.weight"],
+            ),
+            (
+                {"conditioner.embedders.1.model.text_projection": (8, 8)},
+                "lora_te2_text_projection",
+                True,
+                ["conditioner.embedders.1.model.text_projection"],
+            ),
+            (
+                {"shared.weight": (8, 8), "encoder.embed_tokens.weight": (8, 8)},
+                "shared",
+                False,
+                ["shared.weight", "encoder.embed_tokens.weight"],
+            ),
+        ],
+    )
+    def test_knows_transposed_and_tied_tensors(
+        self, tensors, layer, transposed, changed, command, file, lora_file, out
+    ):
+        base, down, up = (
+            {name: torch.zeros(shape) for name, shape in tensors.items()},
+            torch.randn(2, 8),
+            torch.randn(8, 2),
+        )
+        save_file(base, file)
+        save_file({f"{layer}.lora_down.weight": down, f"{layer}.lora_up.weight": up}, lora_file)
+        command("merge", file, "--lora", lora_file, "-o", out)
+        torch.testing.assert_close(
+            load_file(out),
+            base | dict.fromkeys(changed, (up @ down).T if transposed else up @ down),
+        )
+
+    def test_never_overwrites_a_shard(self, command, file, lora_file):
+        save_file(small_net().state_dict(), file)
+        (index := file.with_name("index.json")).write_text(
+            json.dumps({"weight_map": {"0.weight": file.name}})
+        )
+        assert command("merge", index, "--lora", lora_file, "-o", file).returncode == 2
+
     def test_never_overwrites_an_input(self, command, file, lora_file):
         save_file(small_net().state_dict(), file)
         for target in (file, lora_file):
@@ -259,6 +311,24 @@ class TestInspect:
     )
     def test_names_the_architecture(self, case, architecture, command):
         assert f"architecture: {architecture}\n" in command("inspect", CASES[case].base).stdout
+
+    @pytest.mark.parametrize(
+        ("layer", "architecture"),
+        [
+            ("unet.up_blocks.0.attentions.1.transformer_blocks.0.attn1.to_q", "SD or SDXL"),
+            ("transformer.transformer_blocks.7.attn.to_q", "FLUX.1"),
+            ("lora_unet_blocks_12_self_attn_q", "Wan"),
+            ("transformer.transformer_blocks.0.attn1.to_q", "an unknown"),
+        ],
+    )
+    def test_recognises_an_adapter_for_one_layer(self, layer, architecture, command, file):
+        save_file({f"{layer}.diff": torch.ones(2, 2)}, file)
+        assert f"adapter for {architecture}" in command("inspect", file).stdout
+
+    def test_refuses_metadata_that_nests_without_end(self, command, file):
+        metadata = '{"x":' + "[" * 200000 + "]" * 200000 + ',"r":2,"lora_alpha":2}'
+        save_file({"a.diff": torch.ones(2)}, file, {"lora_adapter_metadata": metadata})
+        assert "nests more than" in command("inspect", file).stderr
 
     def test_gives_a_checkpoints_layout_and_formats(self, command, file):
         model = small_net()

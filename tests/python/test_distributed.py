@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import diffusers
 import numpy as np
@@ -113,8 +114,14 @@ def check_context_parallelism():
         "encoder_hidden_states": torch.randn(2, 8, 48),
         "txt_ids": torch.zeros(8, 3),
     }
+    tokens["return_dict"] = False
     expected = run(model, **tokens)
-    model.enable_parallelism(config=diffusers.ContextParallelConfig(ulysses_degree=2))
+    # diffusers takes an accelerator for granted, and has to be told that the CPU is one.
+    with (
+        patch("torch._C._get_accelerator", lambda: torch.device("cpu")),
+        patch("torch.accelerator.device_count", lambda: 1),
+    ):
+        model.enable_parallelism(config=diffusers.ContextParallelConfig(ulysses_degree=2))
     assert error(run(model, **tokens), expected) < 1e-3
 
 

@@ -5,13 +5,24 @@ import io
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
+import accelerate
 import pytest
 import torch
 from torch import nn
 
 import flyweight as fw
 from flyweight import _torch_version
-from support import error, lora_for, quantized_pair, same, small_net, snapshot, with_lora
+from support import (
+    error,
+    lora_for,
+    quantized_pair,
+    resident_bytes,
+    same,
+    small_net,
+    snapshot,
+    with_lora,
+)
+from tiny_models import clip, flux
 
 
 @pytest.fixture
@@ -258,3 +269,39 @@ def test_another_torch_is_refused_with_the_way_out():
     _torch_version.check("2.11.0", "2.11.1+cu130")
     with pytest.raises(ImportError, match=r"2\.11\.0.*2\.12\.0.*pip install"):
         _torch_version.check("2.11.0", "2.12.0")
+
+
+def test_sharing_and_exporting_memory(pair):
+    model, plain = pair
+    assert same(snapshot(model.share_memory()), snapshot(plain))
+    assert torch.equal(torch.from_dlpack(model[0].weight), plain[0].weight)
+    assert torch.equal(
+        through_torch_save(copy.deepcopy(model[0].weight.T), weights_only=True), plain[0].weight.T
+    )
+
+
+def test_a_vocabulary_can_grow():
+    model, plain = quantized_pair(clip(), "int8")
+    table = model.resize_token_embeddings(1104, mean_resizing=False).weight
+    table.data[1103] = 1.0
+    assert torch.equal(table[:1100], plain.get_input_embeddings().weight)
+    assert table[1103].eq(1).all()
+
+
+def test_other_libraries_offloading_and_casting_name_the_call_to_use():
+    model = flux()
+    fw.quantize(model, "int8")
+    with pytest.raises(RuntimeError, match=r"fw\.quantize in place of layerwise casting"):
+        copy.deepcopy(model).enable_layerwise_casting(torch.float8_e4m3fn, torch.float32)
+    with pytest.raises(RuntimeError, match=r"fw\.place"):
+        accelerate.cpu_offload(model, "cpu")
+
+
+def test_a_convolution_saves_no_full_size_weight_for_the_backward_pass():
+    layer = nn.Conv2d(1024, 1024, 3)
+    fw.quantize(layer, "int8")
+    x, outputs = torch.randn(1, 1024, 3, 3, requires_grad=True), []
+    layer(x)
+    before = resident_bytes()
+    outputs += [layer(x) for _ in range(8)]
+    assert resident_bytes() - before < 3 * layer.weight.numel() * 4

@@ -205,8 +205,8 @@ class TestBudgets:
             fw.adapters(model).add(lora)
             if rebuilt:
                 fw.adapters(model).merge()
-            model(torch.randn(32, self.WIDTH, requires_grad=rebuilt)).sum()
-            fw.save(model, large.with_name("saved")) if rebuilt else None
+            model(torch.randn(32, self.WIDTH))
+            fw.save(model, large.with_name("saved"))
 
         work()  # so that code and threads are in memory already
         assert peak_growth_bytes(work) < self.BUDGET

@@ -128,7 +128,7 @@ MergedWeight merge(const Recipe& recipe, const std::string& name, const MergeOpt
   const Weight before =
       as_stored ? base.to(at::kCPU) : Weight(recipe.base_values(at::kCPU).to(at::kFloat));
   const ExactValues exact(recipe, before);
-  const Weight result(kernel_output(recipe.shape, traits(storage.format).code_type),
+  const Weight result(weight_storage(recipe.shape, traits(storage.format).code_type),
                       scales_for(exact.view(), base, storage));
   std::vector<kernels::RoundingSums> sums(row_count(recipe.shape));
   kernels::round_merged({exact.view(), view_of(before), as_matrix(result.codes(), result.scales()),
@@ -163,7 +163,7 @@ MergeQuality merge_in_place(LiveWeight& weight, const std::string& name,
       [edits = weight.snapshot(), name, options](const Weight& source) {
         return merge(edits->recipe_over(source), name, options).weight;
       });
-  base->keep(std::nullopt);  // it can be made again
+  base->drop();  // it can be made again
   if (!merged->residence()) merged->keep(result.weight);
   weight.set_merged(merged);
   return result.quality;

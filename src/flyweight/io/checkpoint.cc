@@ -121,7 +121,7 @@ std::map<std::string, at::Tensor> Checkpoint::read_all(
   std::int64_t total_bytes = 0;
   for (const auto& [name, record] : records_)
     total_bytes += kernels::round_up(record.bytes, kAlignment);
-  const at::Tensor slab = kernel_output({total_bytes}, at::kByte);
+  const at::Tensor slab = weight_storage({total_bytes}, at::kByte);
   auto* next = static_cast<std::byte*>(slab.data_ptr());
   std::map<std::string, at::Tensor> tensors;
   std::vector<std::pair<std::string, std::span<std::byte>>> reads;

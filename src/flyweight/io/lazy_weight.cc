@@ -50,7 +50,9 @@ Weight LazyWeight::values() const {
   if (file_ && (!ready || is_mapped(ready->codes()))) file_->mapping->file().require_unchanged();
   if (ready) return *ready;
   if (memory_) return *memory_;
-  if (file_) return Weight(residence() ? file_->read() : file_->map(), file_scales_);
+  if (const auto place = residence(); file_) {
+    return Weight(!place || place->maps() ? file_->map() : file_->read(), file_scales_);
+  }
   const Weight source = parent_->values();
   Weight made = step_(source);
   release_pages(source.codes());
@@ -72,6 +74,11 @@ void LazyWeight::keep(std::optional<Weight> values) const {
   kept_.swap(values);  // the old ones are freed outside the lock
 }
 
+void LazyWeight::drop() const {
+  if (const std::optional<Weight> old = kept()) release_pages(old->codes());
+  keep(std::nullopt);
+}
+
 std::shared_ptr<Residence> LazyWeight::residence() const {
   const std::scoped_lock lock(mutex_);
   return residence_;
@@ -89,8 +96,7 @@ LazyWeight::Pointer LazyWeight::quantized(Quantization target) {
   if (!root().file_) {
     return std::make_shared<LazyWeight>(device().is_meta() ? form : quantize(values(), target));
   }
-  if (const std::optional<Weight> old = kept()) release_pages(old->codes());
-  keep(std::nullopt);
+  drop();
   return std::make_shared<LazyWeight>(
       shared_from_this(), std::move(form),
       [target](const Weight& source) { return quantize(source, target); });

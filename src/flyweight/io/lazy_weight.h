@@ -18,6 +18,8 @@ class Residence {
   [[nodiscard]] virtual at::Device device() const = 0;
   /// Whether what `fetch` returns lies in a staging buffer, and so must be let go of soon.
   [[nodiscard]] virtual bool streams() const = 0;
+  /// Whether values from a file may be a mapping of it, or must be read.
+  [[nodiscard]] virtual bool maps() const = 0;
   virtual Weight fetch(const LazyWeight& weight, bool backward) = 0;
 };
 
@@ -54,6 +56,8 @@ class LazyWeight : public std::enable_shared_from_this<LazyWeight> {
 
   [[nodiscard]] std::optional<Weight> kept() const;
   void keep(std::optional<Weight> values) const;
+  /// Lets go of the kept values, and of their pages if they are mapped.
+  void drop() const;
 
   [[nodiscard]] std::shared_ptr<Residence> residence() const;
   void set_residence(std::shared_ptr<Residence> residence);

@@ -14,6 +14,11 @@ namespace {
 
 void drop_mapping(void* owner) { delete static_cast<std::shared_ptr<Mapping>*>(owner); }
 
+void advise(std::byte* data, std::size_t bytes, int advice) {
+  const std::size_t into_page = reinterpret_cast<std::uintptr_t>(data) % getpagesize();
+  madvise(data - into_page, bytes + into_page, advice);
+}
+
 }  // namespace
 
 Mapping::Mapping(const std::filesystem::path& path) : file_(path) {
@@ -38,13 +43,17 @@ std::int64_t FileTensor::bytes() const {
 }
 
 at::Tensor FileTensor::read() const {
-  at::Tensor tensor = kernel_output(shape, type);
+  at::Tensor tensor = weight_storage(shape, type);
   mapping->file().read(offset, {static_cast<std::byte*>(tensor.data_ptr()), tensor.nbytes()});
   return tensor;
 }
 
 at::Tensor FileTensor::map() const {
   if (bytes() == 0 || offset % c10::elementSize(type) != 0) return read();
+  // In order and at once. Kernels visit rows out of order, which would defeat read-ahead.
+#ifdef MADV_POPULATE_READ
+  advise(mapping->data() + offset, bytes(), MADV_POPULATE_READ);
+#endif
   return at::for_blob(mapping->data() + offset, shape)
       .context(new std::shared_ptr<Mapping>(mapping), drop_mapping)
       .options(type)
@@ -77,9 +86,7 @@ bool is_mapped(const at::Tensor& tensor) {
 
 void release_pages(const at::Tensor& tensor) {
   if (!is_mapped(tensor)) return;
-  auto* data = static_cast<std::byte*>(tensor.data_ptr());
-  const std::size_t into_page = reinterpret_cast<std::uintptr_t>(data) % getpagesize();
-  madvise(data - into_page, tensor.nbytes() + into_page, MADV_DONTNEED);
+  advise(static_cast<std::byte*>(tensor.data_ptr()), tensor.nbytes(), MADV_DONTNEED);
 }
 
 }  // namespace flyweight

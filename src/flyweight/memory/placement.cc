@@ -4,7 +4,9 @@
 #include <malloc.h>
 
 #include <algorithm>
+#include <atomic>
 
+#include "flyweight/memory/size.h"
 #include "flyweight/memory/streamer.h"
 
 namespace flyweight {
@@ -12,7 +14,23 @@ namespace flyweight {
 /// What the weights of one plan have in common.
 class Placement::Shared {
  public:
-  explicit Shared(bool components_give_way) : components_give_way_(components_give_way) {}
+  explicit Shared(const Plan& plan)
+      : components_give_way_(plan.components_give_way),
+        heap_slack_bytes_(std::max(plan.memories.back().reserve_bytes / 2, kLeastSlackBytes)) {}
+
+  /// The C library keeps freed activations in its heap, and can fail to reuse them for gigabytes.
+  /// This hands them back before they outgrow the reserve.
+  void contain_heap(std::int64_t weight_bytes) {
+    if ((unwatched_bytes_ += weight_bytes) < kLeastSlackBytes) return;
+    unwatched_bytes_ = 0;
+    if (resident_bytes() - resident_after_trim_ < heap_slack_bytes_) return;
+    trim_heap();
+  }
+
+  void trim_heap() {
+    malloc_trim(0);
+    resident_after_trim_ = resident_bytes();
+  }
 
   /// Called before a component's weight is used.
   void activate(const std::string& component) {
@@ -34,13 +52,18 @@ class Placement::Shared {
     const auto releases = std::exchange(releases_, {});
     lock.unlock();
     for (const auto& release : releases) release();
-    malloc_trim(0);
+    trim_heap();
   }
 
   std::map<std::string, std::shared_ptr<Streamer>> streamers;  ///< by memory; fixed once made
 
  private:
+  static constexpr std::int64_t kLeastSlackBytes = 1 << 20;
+
   const bool components_give_way_;
+  const std::int64_t heap_slack_bytes_;
+  std::atomic<std::int64_t> unwatched_bytes_ = 0;
+  std::atomic<std::int64_t> resident_after_trim_ = 0;
   std::mutex mutex_;
   std::string active_;
   std::vector<std::function<void()>> releases_;
@@ -75,15 +98,17 @@ class PlannedResidence : public Residence {
   };
 
   PlannedResidence(std::shared_ptr<Placement::Shared> shared, const PlacedBlock& block, bool fixed,
-                   Seat seat)
+                   bool maps, Seat seat)
       : shared_(std::move(shared)),
         component_(block.sizes.component),
         device_(device_named(block.device)),
         home_(block.home),
         fixed_(fixed),
+        maps_(maps),
         seat_(std::move(seat)) {}
 
   [[nodiscard]] at::Device device() const override { return device_; }
+  [[nodiscard]] bool maps() const override { return maps_; }
   [[nodiscard]] bool streams() const override { return seat_.streamer != nullptr; }
 
   /// Where its values are kept, if anywhere.
@@ -94,6 +119,7 @@ class PlannedResidence : public Residence {
 
   Weight fetch(const LazyWeight& weight, bool backward) override {
     if (!fixed_) shared_->activate(component_);
+    if (device_.is_cpu()) shared_->contain_heap(weight.form().stored_bytes());
     const std::optional<at::Device> home = home_device();
     if (!home)
       return streams() ? weight.made_from(seat_.streamer->fetch(seat_.item, backward))
@@ -113,14 +139,14 @@ class PlannedResidence : public Residence {
   void watch(const LazyWeight& weight) const {
     if (fixed_) return;
     shared_->note_kept([weak = weight.weak_from_this(), seat = seat_] {
-      if (const auto alive = weak.lock()) alive->keep(std::nullopt);
+      if (const auto alive = weak.lock()) alive->drop();
       if (seat.streamer) seat.streamer->set_source(seat.item, {});
     });
   }
 
  private:
   Weight keep(const LazyWeight& weight, at::Device home) {
-    if (std::optional<Weight> kept = weight.kept()) return std::move(*kept);
+    if (weight.kept()) return weight.values().to(home);
     Weight values = weight.values().to(home);
     weight.keep(values);
     watch(weight);
@@ -134,6 +160,7 @@ class PlannedResidence : public Residence {
   const at::Device device_;
   const Home home_;
   const bool fixed_;
+  const bool maps_;
   const Seat seat_;
   std::mutex mutex_;
   std::weak_ptr<const LazyWeight> staged_from_;
@@ -153,11 +180,10 @@ void settle(const LazyWeight::Pointer& weight, const std::shared_ptr<PlannedResi
     if (!kept) continue;
     // A mapping's pages are neither safe from a read error nor counted while it is unread.
     if (step == weight.get() && !gives_way && kept->device() == residence->home_device() &&
-        !is_mapped(kept->codes())) {
+        (residence->maps() || !is_mapped(kept->codes()))) {
       residence->watch(*step);
     } else {
-      release_pages(kept->codes());
-      step->keep(std::nullopt);
+      step->drop();
     }
   }
 }
@@ -166,9 +192,9 @@ void settle(const LazyWeight::Pointer& weight, const std::shared_ptr<PlannedResi
 
 Placement::Placement(std::span<const ModelTensor> tensors, const Inventory& inventory,
                      const Plan& plan, const TransferMaker& transfers)
-    : shared_(std::make_shared<Shared>(plan.components_give_way)) {
+    : shared_(std::make_shared<Shared>(plan)) {
   // With room for everything on the CPU, weights stay mapped, and processes share their pages.
-  const bool unconstrained =
+  const bool roomy =
       !plan.components_give_way && std::ranges::all_of(plan.blocks, [](const PlacedBlock& block) {
         return block.runs_on_cpu() && !block.streams();
       });
@@ -201,23 +227,19 @@ Placement::Placement(std::span<const ModelTensor> tensors, const Inventory& inve
       order, [&](std::size_t i) { return tensors[i].weight->merged() != nullptr; });
   for (const std::size_t i : order) {
     const LazyWeight::Pointer weight = tensors[i].weight->stored();
-    if (unconstrained) {
-      for (LazyWeight* step = weight.get(); step != nullptr; step = step->parent().get())
-        step->set_residence(nullptr);
-      continue;
-    }
     PlannedResidence::Seat seat;
     if (item_of.contains(i)) seat = {shared_->streamers.at(memory_of(i)), item_of.at(i)};
     if (seat.streamer && block_of(i).home == Home::kSource)
       seat.streamer->set_source(seat.item, source_of(weight->root()));
     settle(weight,
-           std::make_shared<PlannedResidence>(shared_, block_of(i), !tensors[i].can_stream(), seat),
+           std::make_shared<PlannedResidence>(shared_, block_of(i), !tensors[i].can_stream(), roomy,
+                                              seat),
            plan.components_give_way);
   }
   for (std::size_t i = 0; i < tensors.size(); ++i) {
     if (tensors[i].weight) tensors[i].weight->move_edits(device_named(block_of(i).device));
   }
-  malloc_trim(0);
+  shared_->trim_heap();
 }
 
 void Placement::drain() {

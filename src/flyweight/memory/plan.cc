@@ -3,10 +3,12 @@
 #include <c10/util/Exception.h>
 
 #include <algorithm>
+#include <bit>
 #include <functional>
 #include <map>
 #include <numeric>
 
+#include "flyweight/io/file.h"
 #include "flyweight/io/text.h"
 #include "flyweight/kernels/matrix.h"
 #include "flyweight/memory/split.h"
@@ -44,6 +46,12 @@ std::map<std::string, Blocks> by_component(const Blocks& blocks) {
   std::map<std::string, Blocks> groups;
   for (PlacedBlock* block : blocks) groups[block->sizes.component].push_back(block);
   return groups;
+}
+
+/// The host's side of a GPU's staging buffer. Pinned allocations round up to a power of two.
+std::int64_t pinned_bytes(std::int64_t staging_bytes) {
+  if (staging_bytes == 0) return 0;
+  return static_cast<std::int64_t>(std::bit_ceil<std::uint64_t>(staging_bytes + kDiskBlockBytes));
 }
 
 std::int64_t reserve_for(const Budgets& budgets, std::int64_t budget_bytes) {
@@ -172,7 +180,7 @@ Plan draft(const std::vector<BlockSizes>& sizes, const Budgets& budgets, bool le
                            (is_first && alone ? room_for_other_models(budgets) : 0);
     fill(plan, memory, blocks, &BlockSizes::weight_bytes, Home::kDevice,
          largest(blocks, &BlockSizes::staging_bytes), least_staging);
-    host.staging_bytes += memory.staging_bytes;  // its pinned twin
+    host.staging_bytes += pinned_bytes(memory.staging_bytes);
     plan.memories.push_back(memory);
   }
 
@@ -254,7 +262,7 @@ std::int64_t Plan::staging_bytes(const std::string& device) const {
   std::int64_t for_cpu = memories.back().staging_bytes;
   for (const MemoryUse& gpu : std::span(memories).first(memories.size() - 1)) {
     if (gpu.name == device) return gpu.staging_bytes;
-    for_cpu -= gpu.staging_bytes;
+    for_cpu -= pinned_bytes(gpu.staging_bytes);
   }
   return for_cpu;
 }

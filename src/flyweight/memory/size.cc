@@ -1,6 +1,7 @@
 #include "flyweight/memory/size.h"
 
 #include <c10/util/Exception.h>
+#include <unistd.h>
 
 #include <charconv>
 #include <cmath>
@@ -61,6 +62,12 @@ std::int64_t parse_size(std::string_view text) {
         std::pow(parts[3] == "b" ? 1000 : 1024, std::string_view("kmgt").find(*parts[2].first) + 1);
   TORCH_CHECK_VALUE(bytes < 0x1p60, "'", text, "' is more memory than there can be.");
   return std::llround(bytes);
+}
+
+std::int64_t resident_bytes() {
+  std::int64_t pages = 0;
+  std::ifstream("/proc/self/statm") >> pages >> pages;  // the second number
+  return pages * getpagesize();
 }
 
 std::int64_t available_ram_bytes() {

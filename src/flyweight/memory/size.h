@@ -12,4 +12,7 @@ std::int64_t parse_size(std::string_view text);
 /// of its control groups.
 std::int64_t available_ram_bytes();
 
+/// How much memory this process has now.
+std::int64_t resident_bytes();
+
 }  // namespace flyweight

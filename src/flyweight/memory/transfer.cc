@@ -21,7 +21,7 @@ std::span<std::byte> from_first_page(const at::Tensor& memory, std::size_t bytes
 class HostTransfer : public Transfer {
  public:
   explicit HostTransfer(std::int64_t bytes)
-      : memory_(kernel_output({bytes + kDiskBlockBytes}, at::kByte)),
+      : memory_(weight_storage({bytes + kDiskBlockBytes}, at::kByte)),
         buffer_(from_first_page(memory_, bytes)) {}
 
   [[nodiscard]] std::span<std::byte> buffer() const override { return buffer_; }
@@ -96,7 +96,7 @@ at::Tensor pinned_if_possible(std::int64_t bytes) {
     TORCH_WARN_ONCE(
         "Host memory could not be pinned, so weights are copied from ordinary memory, more "
         "slowly.");
-    return kernel_output({bytes}, at::kByte);
+    return weight_storage({bytes}, at::kByte);
   }
 }
 

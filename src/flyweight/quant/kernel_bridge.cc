@@ -2,6 +2,8 @@
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
+#include <ATen/ops/from_blob.h>
+#include <sys/mman.h>
 #include <torch/csrc/stable/c/shim.h>
 
 #include "flyweight/kernels/cpu/scratch.h"
@@ -50,6 +52,17 @@ at::Tensor kernel_output(at::IntArrayRef shape, at::ScalarType type) {
   at::Tensor output = at::detail::empty_cpu(shape, type);
   kernels::prefer_huge_pages(output.data_ptr(), output.nbytes());
   return output;
+}
+
+at::Tensor weight_storage(at::IntArrayRef shape, at::ScalarType type) {
+  constexpr std::size_t kLeastBytes = 1 << 18;
+  const std::size_t bytes =
+      at::detail::computeStorageNbytesContiguous(shape, c10::elementSize(type));
+  if (bytes < kLeastBytes) return kernel_output(shape, type);
+  void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (data == MAP_FAILED) throw std::bad_alloc();
+  kernels::prefer_huge_pages(data, bytes);
+  return at::from_blob(data, shape, [bytes](void* memory) { munmap(memory, bytes); }, type);
 }
 
 }  // namespace flyweight

@@ -21,6 +21,10 @@ kernels::MutableMatrix as_matrix(const at::Tensor& codes, const at::Tensor& scal
 /// An uninitialised CPU tensor for a kernel to fill.
 at::Tensor kernel_output(at::IntArrayRef shape, at::ScalarType type);
 
+/// The same for a weight. A large one returns to the system when it is freed, so that making and
+/// dropping weights cannot grow the heap past a budget.
+at::Tensor weight_storage(at::IntArrayRef shape, at::ScalarType type);
+
 /// Rows of a tensor seen as a matrix. A vector is a column; a scalar is one row.
 inline std::int64_t row_count(at::IntArrayRef shape) { return shape.empty() ? 1 : shape.front(); }
 

@@ -73,7 +73,7 @@ Weight encode(const Weight& source, Format format, const at::Tensor& scales) {
   if (!kernels_can_read(source.codes()) || !traits(format).encoding) {
     return encode_with_aten(source, format, scales);
   }
-  Weight result(kernel_output(source.shape(), traits(format).code_type), scales);
+  Weight result(weight_storage(source.shape(), traits(format).code_type), scales);
   kernels::convert(as_matrix(source.codes(), source.scales()).view(),
                    as_matrix(result.codes(), result.scales()), torch_threads(),
                    kernels::Overflow::kSaturate);
