@@ -34,8 +34,11 @@ at::Tensor decode_kernel(const at::Tensor& handle, at::IntArrayRef shape, at::Sc
                          at::Device device, bool borrow) {
   const std::shared_ptr<LiveWeight> live = weight_of(handle);
   const std::shared_ptr<Residence> residence = live->stored()->residence();
-  borrow = borrow && !(residence && residence->streams());
   const Recipe weight = live->recipe();
+  // Autograd may save the result, which must then be neither a staging buffer nor an inference
+  // tensor.
+  borrow = borrow && !(residence && residence->streams()) &&
+           (c10::InferenceMode::is_enabled() || !weight.base.codes().is_inference());
   check_size(shape == weight.shape);
   require_values(weight, device);
   return borrow ? cast_for_use(weight, type, device) : weight.values(type, device);

@@ -51,6 +51,7 @@ void bind_storage(py::module_& module) {
                                return memory && !memory->device().is_cpu() &&
                                       !memory->device().is_meta();
                              })
+      .def_property_readonly("placed", [](const LazyWeight& w) { return w.residence() != nullptr; })
       .def("is_memory_of",
            [](const LazyWeight& weight, const at::Tensor& tensor) {
              return weight.memory() && weight.memory()->codes().is_alias_of(tensor);

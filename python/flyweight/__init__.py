@@ -9,7 +9,8 @@ from flyweight import _layers as _layers
 from flyweight._checkpoints import load, save
 from flyweight._empty import empty
 from flyweight._guidance import bypass_guidance
-from flyweight._placement import Plan, drain, place
+from flyweight._place import place
+from flyweight._placement import Plan, drain
 from flyweight._quantize import quantize
 from flyweight._reports import AdapterReport, AdapterWarning, MergeReport, StorageReport, storage
 from flyweight._stack import AdapterStack, adapters

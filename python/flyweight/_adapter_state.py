@@ -82,28 +82,31 @@ def states_within(target: Any) -> list[tuple[nn.Module, State]]:
     return [(module, state_of(module)) for module in modules if STATE_ATTRIBUTE in module.__dict__]
 
 
+def refresh_adapters(target: Any) -> None:
+    """Brings adapters up to date after the base weights beneath them have been replaced."""
+    states = [state for _, state in states_within(target)]
+    for state in states:
+        state.refresh()
+    if any(state.merged for state in states):
+        replan(target)
+
+
 @contextmanager
 def replacing_weights(target: Any, slots: list[Slot]) -> Iterator[None]:
     """The body replaces base weights, and adapters and placement follow. If the new weights do not
     fit a placed model's budgets, the old ones come back."""
 
-    def follow() -> None:
-        replan(target)  # first, so that merging keeps nothing that has no place
-        states = [state for _, state in states_within(target)]
-        for state in states:
-            state.refresh()
-        if any(state.merged for state in states):
-            replan(target)
-
     before = [(slot, slot.unadapted) for slot in slots] if is_placed(target) else []
     try:
         yield
-        follow()
+        replan(target)  # first, so that merging keeps nothing that has no place
+        refresh_adapters(target)
     except BaseException:
         for slot, tensor in before:
             assert tensor is not None
             slot.replace(tensor)
-        follow()
+        replan(target)
+        refresh_adapters(target)
         raise
 
 

@@ -48,7 +48,11 @@ class _Crossings(threading.local):
         if tensor.device == device:
             return tensor
         # An inference tensor does not tell when it has been written to.
-        if tensor.is_inference() or torch.compiler.is_compiling():
+        if (
+            torch.compiler.is_compiling()
+            or tensor.is_inference()
+            or torch.is_inference_mode_enabled()
+        ):
             return tensor.to(device)
         key = (id(tensor), tensor._version, device)
         source, moved = self.copies.get(key, (None, tensor))

@@ -1,10 +1,10 @@
-"""Running a model or pipeline within memory budgets."""
+"""Making a plan for models, carrying it out, and following changes to them."""
 
 from __future__ import annotations
 
 import json
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,11 +12,8 @@ import torch
 from torch import nn
 
 from flyweight import _boundaries, _core
-from flyweight._slots import Selector, Slot, components_of, group_tied, selectors_of, slots_in
+from flyweight._slots import Selector, Slot, components_of, group_tied, slots_in
 from flyweight._stored_tensor import StoredTensor, as_parameter, live_weight, wrap
-
-Size = int | str
-Device = str | int | torch.device
 
 _ATTRIBUTE = "_flyweight_placement"
 
@@ -62,7 +59,7 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class _Settings:
+class Settings:
     devices: list[tuple[str, int]]  # with their budgets
     ram: int | None
     reserve: int | None
@@ -75,7 +72,7 @@ class _Settings:
 class _Placed:
     """The placement that a pipeline's models share. It is redone whenever their weights change."""
 
-    settings: _Settings
+    settings: Settings
     models: weakref.WeakValueDictionary[str, nn.Module] = field(
         default_factory=weakref.WeakValueDictionary
     )
@@ -85,54 +82,15 @@ class _Placed:
         return _Placed, (self.settings,)  # a copy of a model has a budget of its own
 
 
-def _bytes(size: Size, argument: str) -> int:
-    if isinstance(size, bool) or not isinstance(size, int | float | str):
-        raise TypeError(f"{argument} is a size such as '6GiB', or a number of bytes, not {size!r}.")
-    return _core.parse_size(size if isinstance(size, str) else f"{size:f}")
-
-
-def _device_name(device: Device) -> str:
-    try:
-        chosen = torch.device(device)
-        return str(chosen if chosen.type == "cpu" else torch.empty(0, device=chosen).device)
-    except (RuntimeError, AssertionError) as error:
-        raise ValueError(f"The device {device!r} cannot be used here: {error}") from error
-
-
-def _device_budgets(
-    devices: Device | Sequence[Device] | None, vram: Size | Sequence[Size] | None
-) -> list[tuple[str, int]]:
-    if devices is None:
-        devices = torch.accelerator.current_accelerator(check_available=True) or "cpu"
-    names = [_device_name(d) for d in ([devices] if isinstance(devices, Device) else devices)]
-    gpus = [name for name in names if not name.startswith("cpu")]
-    if isinstance(vram, list | tuple):
-        if len(vram) not in (len(gpus), len(names)):
-            raise ValueError(f"vram has {len(vram)} budgets for {len(gpus)} GPUs.")
-        sizes = dict(zip(gpus if len(vram) == len(gpus) else names, vram, strict=True))
-    elif vram is None:
-        sizes = {name: torch.get_device_module(name).mem_get_info(name)[0] for name in gpus}
-    elif gpus:
-        sizes = dict.fromkeys(gpus, vram)
-    else:
-        raise ValueError("vram is a GPU's budget, and this runs on the CPU. Give ram instead.")
-    return [(name, _bytes(sizes.get(name, 0), "vram")) for name in names]
-
-
-def _block_names(models: Mapping[str, nn.Module], selectors: list[Selector]) -> set[str]:
+def block_names(models: Mapping[str, nn.Module], selectors: list[Selector]) -> set[str]:
     names = set()
-    for selector in selectors:
-        found = set()
-        for component, model in models.items():
-            for name, module in model.named_modules(prefix=component):
-                if isinstance(selector, type) and isinstance(module, selector):
-                    found.add(name)
-                elif selector in (name, name.removeprefix(f"{component}.")):
-                    is_list = isinstance(module, nn.ModuleList | nn.ModuleDict)
-                    found |= {f"{name}.{child}" for child in module._modules} if is_list else {name}
-        if not found:
-            raise ValueError(f"blocks={selector!r} matches no module.")
-        names |= found
+    for component, model in models.items() if selectors else ():
+        for name, module in model.named_modules(prefix=component):
+            if any(isinstance(s, type) and isinstance(module, s) for s in selectors):
+                names.add(name)
+            elif name in selectors or name.removeprefix(f"{component}.") in selectors:
+                is_list = isinstance(module, nn.ModuleList | nn.ModuleDict)
+                names |= {f"{name}.{child}" for child in module._modules} if is_list else {name}
     return names
 
 
@@ -141,7 +99,7 @@ def _is_base_weight(slot: Slot) -> bool:
 
 
 def _describe(
-    component: str, slot: Slot, settings: _Settings, counted: set[int]
+    component: str, slot: Slot, settings: Settings, counted: set[int]
 ) -> _core.ModelTensor:
     tensor = slot.tensor
     pinned = next((device for part, device in settings.pins.items() if part in slot.name), "")
@@ -154,7 +112,7 @@ def _describe(
 
 
 def _take_stock(
-    models: Mapping[str, nn.Module], settings: _Settings
+    models: Mapping[str, nn.Module], settings: Settings
 ) -> tuple[list[Slot], list[_core.ModelTensor], _core.Inventory]:
     owned = [
         (name, slot)
@@ -166,7 +124,7 @@ def _take_stock(
     return (
         [slot for _, slot in owned],
         tensors,
-        _core.Inventory(tensors, _block_names(models, settings.blocks)),
+        _core.Inventory(tensors, block_names(models, settings.blocks)),
     )
 
 
@@ -211,13 +169,14 @@ def _set_boundaries(component: str, model: nn.Module, plan: Plan, pinned: list[S
         )
 
 
+def _replan_after_loading(model: nn.Module, incompatible_keys: Any) -> None:
+    replan(model)
+
+
 def _carry_out(placed: _Placed) -> Plan:
     """Plans first, so that a refusal changes nothing."""
     settings, models = placed.settings, dict(placed.models)
     slots, tensors, inventory = _take_stock(models, settings)
-    for part in settings.pins:
-        if not any(part in slot.name for slot in slots):
-            raise ValueError(f"pin={part!r} matches no tensor.")
     if placed.placement is not None and settings.ram is None:
         placed.placement.drain()  # what it holds is available too
     ram = inventory.default_ram_bytes() if settings.ram is None else settings.ram
@@ -238,6 +197,8 @@ def _carry_out(placed: _Placed) -> Plan:
         _move(slot, torch.device(plan.blocks[block].device))
     pinned = [slot for slot in slots if any(part in slot.name for part in settings.pins)]
     for component, model in models.items():
+        if _ATTRIBUTE not in model.__dict__:
+            model.register_load_state_dict_post_hook(_replan_after_loading)
         model.__dict__[_ATTRIBUTE] = placed
         _set_boundaries(component, model, plan, pinned)
     return plan
@@ -266,38 +227,8 @@ def replan(target: Any) -> None:
             _carry_out(placed)
 
 
-def place(
-    model: Any,
-    *,
-    devices: Device | Sequence[Device] | None = None,
-    vram: Size | Sequence[Size] | None = None,
-    ram: Size | None = None,
-    reserve: Size | None = None,
-    other_models: Size | None = None,
-    blocks: Selector | Iterable[Selector] = (),
-    pin: Mapping[str, Device] | None = None,
-) -> Plan:
-    """Runs a model or pipeline within budgets, streaming the weights that do not fit.
-
-    `vram` is each GPU's budget, or a list of them, and `ram` the host's; they default to what is
-    free. `reserve` is for activations, and `other_models` is left on the first of several GPUs.
-    `blocks` names the modules or classes that may be split over `devices`, and `pin` maps parts of
-    tensors' names to the device on which they stay. The plan follows later changes to the model.
-    """
-    optional = {"ram": ram, "reserve": reserve, "other_models": other_models}
-    sizes = [None if size is None else _bytes(size, name) for name, size in optional.items()]
-    pins = {part: _device_name(device) for part, device in (pin or {}).items()}
-    settings = _Settings(
-        _device_budgets(devices, vram),
-        sizes[0],
-        sizes[1],
-        sizes[2],
-        selectors_of(blocks, "blocks"),
-        pins,
-    )
-    models, earlier = components_of(model), _placements_of(model)
-    if ram is None:
-        drain(model)
+def start_placement(target: Any, settings: Settings) -> Plan:
+    models, earlier = components_of(target), _placements_of(target)
     with torch.inference_mode(False):
         plan = _carry_out(_Placed(settings, weakref.WeakValueDictionary(models)))
     for placed in earlier:

@@ -243,7 +243,8 @@ def _store(tensor: StoredTensor, values: Tensor) -> None:
     if source.quantized or cell.requested or cell.weight.quantized:
         cell.store(source.stored_like(cell.weight), cell.requested)
     else:  # as precise as an ordinary parameter of this compute type
-        cell.store(_core.Weight(source.decode(tensor.dtype).to(tensor.device)), None)
+        device = "cpu" if cell.weight.placed else tensor.device  # the next plan finds it a home
+        cell.store(_core.Weight(source.decode(tensor.dtype).to(device)), None)
 
 
 def _run_writing(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -4,6 +4,7 @@ import copy
 import gc
 import itertools
 import json
+import multiprocessing
 import os
 import pickle
 import re
@@ -276,6 +277,46 @@ class TestBudgets:
 
 
 class TestFailures:
+    @pytest.mark.filterwarnings("ignore:.*fork")
+    def test_a_forked_process_is_told_to_place_again(self, model, x):
+        expected = model(x)
+        squeeze(model, 1.3)
+        model(x)
+
+        def in_child():
+            torch.set_num_threads(1)
+            with pytest.raises(RuntimeError, match="forked"):
+                model(x)
+            squeeze(model, 1.3)
+            assert torch.equal(model(x), expected)
+
+        child = multiprocessing.get_context("fork").Process(target=in_child, daemon=True)
+        child.start()
+        child.join(120)
+        assert child.exitcode == 0
+
+    def test_load_state_dict_cannot_slip_past_the_budget(self, model):
+        squeeze(model)
+        with pytest.raises(ValueError, match="too small"):
+            model.load_state_dict(chain().state_dict())
+
+    def test_a_model_that_leaves_its_pipeline_takes_its_pins_along(self, model, file):
+        parts = {"text_encoder": model, "transformer": loaded(chain, file)}
+        fw.place(SimpleNamespace(components=parts), devices="cpu", pin={"text_encoder.0.": "cpu"})
+        alone = copy.deepcopy(parts["transformer"])
+        assert fw.adapters(alone).add(lora_for(alone, ["0.0"])).parameters == ["0.0.weight"]
+
+    @pytest.mark.parametrize("placed", [False, True])
+    def test_training_works_after_a_pass_in_inference_mode(self, model, x, placed):
+        if placed:
+            fw.place(model, devices=["cpu:0", "cpu:1"], ram=2 * smallest_budget(model))
+        with torch.inference_mode():
+            expected = model(x)
+        output = model(x.requires_grad_())
+        output.square().sum().backward()
+        assert torch.equal(output, expected)
+        assert x.grad.abs().sum() > 0
+
     def test_an_interrupt_in_mid_pass_leaves_a_model_that_runs(self, model, x):
         expected = model(x)
         squeeze(model, 1.3)

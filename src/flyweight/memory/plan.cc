@@ -188,7 +188,11 @@ Plan draft(const std::vector<BlockSizes>& sizes, const Budgets& budgets, bool le
   host.weight_bytes =
       total(select(plan, [](const auto&) { return true; }), &BlockSizes::source_bytes);
   host.fixed_bytes = total(on_cpu, &BlockSizes::fixed_bytes);
-  host.scratch_bytes = largest(on_cpu, &BlockSizes::cpu_scratch_bytes);
+  // A GPU's weights pass through the host on their way to their home, and are built there.
+  const Blocks on_gpus = select(plan, std::not_fn(&PlacedBlock::runs_on_cpu));
+  host.scratch_bytes = std::max(largest(on_cpu, &BlockSizes::cpu_scratch_bytes),
+                                largest(on_gpus, &BlockSizes::staging_bytes) +
+                                    largest(on_gpus, &BlockSizes::cpu_scratch_bytes));
   if (std::ranges::any_of(budgets.devices, &DeviceBudget::is_cpu))
     host.reserve_bytes = reserve_for(budgets, host.budget_bytes);
   const Blocks homeless =

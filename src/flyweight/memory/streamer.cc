@@ -4,6 +4,7 @@
 #include "flyweight/memory/streamer.h"
 
 #include <ATen/ops/from_blob.h>
+#include <unistd.h>
 
 #include <algorithm>
 
@@ -21,7 +22,20 @@ constexpr std::size_t kMostAhead = 64;
 Streamer::Streamer(std::function<std::unique_ptr<Transfer>()> make_transfer, std::size_t items)
     : make_transfer_(std::move(make_transfer)), sources_(items), order_(items) {}
 
-Streamer::~Streamer() { drain(); }
+Streamer::~Streamer() {
+  if (was_forked()) {
+    // The parent's workers are waiting on these, and can be neither woken nor joined from here.
+    new auto(std::pair(std::move(workers_), std::move(changed_)));
+    return;
+  }
+  try {
+    drain();
+  } catch (const c10::Error& error) {
+    TORCH_WARN("A device failed while weights were being streamed to it: ", error.msg());
+  }
+}
+
+bool Streamer::was_forked() const { return workers_process_ != 0 && workers_process_ != getpid(); }
 
 void Streamer::set_source(std::size_t item, Source source) {
   const Lock lock(mutex_);
@@ -31,6 +45,7 @@ void Streamer::set_source(std::size_t item, Source source) {
 
 void Streamer::start() {
   transfer_ = make_transfer_();
+  workers_process_ = getpid();
   for (int i = 0; i < kWorkers; ++i) workers_.emplace_back([this] { work(); });
 }
 
@@ -41,7 +56,7 @@ void Streamer::work() {
         slots_, [](const Slot& s) { return s.state == State::kQueued && s.claimed; });
     if (slot == slots_.end()) slot = std::ranges::find(slots_, State::kQueued, &Slot::state);
     if (slot == slots_.end()) {
-      changed_.wait(lock);
+      changed_->wait(lock);
       continue;
     }
     slot->state = State::kLoading;
@@ -55,7 +70,7 @@ void Streamer::work() {
     }
     lock.lock();
     slot->state = State::kReady;
-    changed_.notify_all();
+    changed_->notify_all();
   }
 }
 
@@ -79,7 +94,7 @@ Streamer::Slots::iterator Streamer::try_to_queue(std::size_t item) {
   for (const Slot& slot : slots_) starts.push_back(slot.offset + slot.bytes);
   const auto start = std::ranges::find_if(starts, is_free);
   if (start == starts.end()) return slots_.end();
-  changed_.notify_all();
+  changed_->notify_all();
   return slots_.insert(slots_.end(), {item, sources_[item], *start, bytes});
 }
 
@@ -104,7 +119,7 @@ void Streamer::collect_retired() {
 
 Streamer::Slots::iterator Streamer::queue_now(std::size_t item, Lock& lock) {
   for (;;) {
-    changed_.wait(lock, [&] { return !stopping_; });
+    changed_->wait(lock, [&] { return !stopping_; });
     if (!transfer_) start();
     TORCH_CHECK(sources_.at(item).read && sources_[item].bytes <= std::ssize(transfer_->buffer()),
                 "A weight of ", sources_[item].bytes,
@@ -117,7 +132,7 @@ Streamer::Slots::iterator Streamer::queue_now(std::size_t item, Lock& lock) {
         old != slots_.end()) {
       old->delivery.arrived->wait();
     } else if (!drop_one_except({})) {
-      changed_.wait(lock);
+      changed_->wait(lock);
     }
   }
 }
@@ -138,17 +153,25 @@ void Streamer::read_ahead() {
 }
 
 at::Tensor Streamer::fetch(std::size_t item, bool backward) {
+  TORCH_CHECK(!was_forked(),
+              "This process was forked from one that was streaming this model. Call fw.place "
+              "again, or fw.drain before forking.");
   Lock lock(mutex_);
   const Slots::iterator slot = queue_now(item, lock);
   slot->claimed = true;
   order_.record(item, backward);
-  read_ahead();
-  changed_.wait(lock, [&] { return slot->state == State::kReady; });
+  try {
+    read_ahead();
+  } catch (...) {
+    slot->claimed = false;
+    throw;
+  }
+  changed_->wait(lock, [&] { return slot->state == State::kReady; });
   if (const std::exception_ptr error = slot->error) {
     slots_.erase(slot);
     for (Slot& other : slots_)
       other.stale = true;  // they may have failed too, and should try again
-    changed_.notify_all();
+    changed_->notify_all();
     std::rethrow_exception(error);
   }
   slot->state = State::kLent;
@@ -161,33 +184,36 @@ at::Tensor Streamer::fetch(std::size_t item, bool backward) {
   return at::from_blob(tensor.data_ptr(), tensor.sizes(), [loan](void*) {}, tensor.options());
 }
 
-void Streamer::give_back(Slots::iterator slot) {
-  std::unique_ptr<Fence> used = transfer_->mark_compute();
+void Streamer::give_back(Slots::iterator slot) noexcept {
   const Lock lock(mutex_);
-  slot->delivery.arrived = std::move(used);
   slot->state = State::kRetiring;
   slot->claimed = false;
-  read_ahead();
-  changed_.notify_all();
+  try {
+    slot->delivery.arrived = transfer_->mark_compute();
+    read_ahead();
+  } catch (...) {  // NOLINT(bugprone-empty-catch): a device that has failed fails its next call too
+  }
+  changed_->notify_all();
 }
 
 void Streamer::drain() {
+  if (was_forked()) return;
   const std::scoped_lock one_at_a_time(drain_mutex_);
   Lock lock(mutex_);
-  changed_.wait(lock, [&] { return std::ranges::none_of(slots_, &Slot::claimed); });
+  changed_->wait(lock, [&] { return std::ranges::none_of(slots_, &Slot::claimed); });
   stopping_ = true;
-  changed_.notify_all();
+  changed_->notify_all();
   std::vector<std::thread> workers = std::move(workers_);
   lock.unlock();
   for (std::thread& worker : workers) worker.join();
   lock.lock();
-  for (const Slot& slot : slots_) {
+  workers_process_ = 0;
+  stopping_ = false;
+  changed_->notify_all();
+  const std::unique_ptr<Transfer> transfer = std::move(transfer_);
+  for (const Slot& slot : std::exchange(slots_, {})) {
     if (slot.delivery.arrived) slot.delivery.arrived->wait();
   }
-  slots_.clear();
-  transfer_.reset();
-  stopping_ = false;
-  changed_.notify_all();
 }
 
 }  // namespace flyweight

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <functional>
 #include <list>
@@ -64,6 +65,7 @@ class Streamer : public std::enable_shared_from_this<Streamer> {
   using Slots = std::list<Slot>;
 
   void start();
+  [[nodiscard]] bool was_forked() const;
   void work();
   [[nodiscard]] Slots::iterator find_unclaimed(std::size_t item);
   [[nodiscard]] Slots::iterator try_to_queue(std::size_t item);
@@ -71,17 +73,18 @@ class Streamer : public std::enable_shared_from_this<Streamer> {
   bool drop_one_except(std::span<const std::size_t> wanted);
   void collect_retired();
   void read_ahead();
-  void give_back(Slots::iterator slot);
+  void give_back(Slots::iterator slot) noexcept;
 
   const std::function<std::unique_ptr<Transfer>()> make_transfer_;
   std::mutex drain_mutex_;  ///< held while threads start or stop
   std::mutex mutex_;
-  std::condition_variable changed_;
+  std::unique_ptr<std::condition_variable> changed_ = std::make_unique<std::condition_variable>();
   std::vector<Source> sources_;
   ReadOrder order_;
   std::unique_ptr<Transfer> transfer_;
   Slots slots_;  ///< in the order in which they were queued
   std::vector<std::thread> workers_;
+  std::atomic<int> workers_process_ = 0;  ///< the id of the process that has them, or 0
   bool stopping_ = false;
 };
 

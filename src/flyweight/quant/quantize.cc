@@ -56,7 +56,8 @@ at::Tensor choose_scales(const Weight& source, Quantization target) {
 }
 
 at::Tensor scales_for_peaks(const at::Tensor& peaks, Format format) {
-  return peaks.div(traits(format).largest_code)
+  // By a tensor, because CUDA divides by a scalar through its reciprocal, which rounds otherwise.
+  return peaks.div(peaks.new_full(peaks.sizes(), traits(format).largest_code))
       .clamp(FLT_MIN, FLT_MAX)
       .masked_fill_(peaks.eq(0), 1);
 }

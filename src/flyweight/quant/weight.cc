@@ -67,8 +67,10 @@ at::Tensor along_rows(const at::Tensor& scales, std::int64_t dimensions) {
 at::Tensor decode_with_aten(const Weight& weight, at::ScalarType type) {
   const at::Tensor& codes = weight.codes();
   if (!weight.scales().defined()) return codes.to(type, /*non_blocking=*/false, /*copy=*/true);
-  const at::Tensor wide = codes.to(weight.format() == Format::kF64 ? at::kDouble : at::kFloat);
-  return wide.mul(along_rows(weight.scales(), codes.dim())).to(type);
+  const at::ScalarType wide = weight.format() == Format::kF64 ? at::kDouble : at::kFloat;
+  return codes.to(wide, /*non_blocking=*/false, /*copy=*/true)
+      .mul_(along_rows(weight.scales(), codes.dim()))
+      .to(type);
 }
 
 }  // namespace flyweight
