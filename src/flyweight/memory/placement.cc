@@ -21,7 +21,8 @@ class Placement::Shared {
   /// The C library keeps freed activations in its heap, and can fail to reuse them for gigabytes.
   /// This hands them back before they outgrow the reserve.
   void contain_heap(std::int64_t weight_bytes) {
-    if ((unwatched_bytes_ += weight_bytes) < kLeastSlackBytes) return;
+    unwatched_bytes_ += weight_bytes;
+    if (unwatched_bytes_ < kLeastSlackBytes) return;
     unwatched_bytes_ = 0;
     if (resident_bytes() - resident_after_trim_ < heap_slack_bytes_) return;
     trim_heap();
@@ -124,7 +125,7 @@ class PlannedResidence : public Residence {
     if (!home)
       return streams() ? weight.made_from(seat_.streamer->fetch(seat_.item, backward))
                        : weight.values();
-    const Weight kept = keep(weight, *home);
+    Weight kept = keep(weight, *home);
     if (!streams()) return kept;
     // An item has one source at a time, and tied layers with different adapters can share one.
     const std::scoped_lock lock(mutex_);

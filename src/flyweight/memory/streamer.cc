@@ -25,7 +25,7 @@ Streamer::Streamer(std::function<std::unique_ptr<Transfer>()> make_transfer, std
 Streamer::~Streamer() {
   if (was_forked()) {
     // The parent's workers are waiting on these, and can be neither woken nor joined from here.
-    new auto(std::pair(std::move(workers_), std::move(changed_)));
+    new (std::nothrow) auto(std::pair(std::move(workers_), std::move(changed_)));
     return;
   }
   try {
