@@ -104,6 +104,9 @@ class StoredTensor(Tensor):
         is_parameter = isinstance(self, nn.Parameter)
         return _rebuild, (live_weight(self), self.dtype, is_parameter, self.requires_grad)
 
+    def _stable_hash_for_caching(self) -> str:
+        return f"StoredTensor {list(self.shape)} {self.dtype} {self.device} {self.requires_grad}"
+
     def __tensor_flatten__(self) -> tuple[list[str], tuple[torch.dtype, torch.device]]:
         return ["_handle"], (self.dtype, self.device)
 

@@ -6,6 +6,7 @@ import torch
 from hypothesis import settings
 
 from flyweight import _core
+from support import quantized_pair, small_net
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -19,6 +20,12 @@ def _seeded():
 @pytest.fixture
 def file(tmp_path):
     return tmp_path / "model.safetensors"
+
+
+@pytest.fixture
+def pair():
+    """A small model in FP8, and a plain one with the same values."""
+    return quantized_pair(small_net(), "fp8_e4m3")
 
 
 @pytest.fixture

@@ -51,6 +51,13 @@ def quantized_pair(model, format, **options):
     return model, round_in_place(plain, fw.quantize(model, format, **options).converted)
 
 
+def loaded(build, file):
+    with fw.empty():
+        model = build()
+    fw.load(model, file)
+    return model
+
+
 def small_net():
     return nn.Sequential(nn.Linear(96, 128), nn.LayerNorm(128), nn.GELU(), nn.Linear(128, 40))
 

@@ -26,11 +26,6 @@ from support import (
 from tiny_models import flux, gpt2, run, unet
 
 
-@pytest.fixture
-def pair():
-    return quantized_pair(small_net(), "fp8_e4m3")
-
-
 @pytest.mark.parametrize("format", [*EIGHT_BIT, "bf16"])
 @pytest.mark.parametrize("tokens", [1, 16, 300])
 def test_a_stack_matches_float64_on_quantized_and_kept_layers(format, tokens):

@@ -129,5 +129,6 @@ if __name__ == "__main__":
     dist.init_process_group("gloo")
     check_sharing(sys.argv[1])
     check_context_parallelism()
-    print("agrees")
-    dist.destroy_process_group()
+    print("agrees", flush=True)
+    dist.barrier()
+    os._exit(0)  # diffusers' mesh keeps gloo's threads alive, and they can abort an orderly exit

@@ -26,11 +26,6 @@ from tiny_models import clip, flux
 
 
 @pytest.fixture
-def pair():
-    return quantized_pair(small_net(), "fp8_e4m3")
-
-
-@pytest.fixture
 def x():
     return torch.randn(2, 20, 96)
 

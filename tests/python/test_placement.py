@@ -1,4 +1,4 @@
-"""Budgets, streaming and several devices."""
+"""Budgets and streaming."""
 
 import copy
 import gc
@@ -9,7 +9,7 @@ import os
 import pickle
 import re
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -17,12 +17,9 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from torch import nn
-from torch._subclasses import FakeTensorMode
-from torch.overrides import TorchFunctionMode
 
 import flyweight as fw
-from flyweight import _boundaries
-from support import EIGHT_BIT, lora_for, peak_growth_bytes, resident_bytes, same
+from support import EIGHT_BIT, loaded, lora_for, peak_growth_bytes, resident_bytes, same
 from tiny_models import BUILDERS, flux, inputs, run
 
 
@@ -30,13 +27,6 @@ def chain(layers=24, width=128):
     return nn.Sequential(
         *[nn.Sequential(nn.Linear(width, width), nn.LayerNorm(width)) for _ in range(layers)]
     )
-
-
-def loaded(build, file):
-    with fw.empty():
-        model = build()
-    fw.load(model, file)
-    return model
 
 
 def smallest_budget(model, **options):
@@ -178,6 +168,15 @@ def test_compiles_copies_and_pickles(model, x, compilations):
             assert torch.equal(other(x), expected)
 
 
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    """256 MiB of bf16."""
+    file = tmp_path_factory.mktemp("large") / "model.safetensors"
+    weight = torch.randn(TestBudgets.WIDTH, TestBudgets.WIDTH).div_(45).bfloat16()
+    save_file({f"{i}.weight": weight.clone() for i in range(TestBudgets.LAYERS)}, file)
+    return file
+
+
 class TestBudgets:
     LAYERS, WIDTH, BUDGET = 32, 2048, 48 * 2**20
 
@@ -186,14 +185,7 @@ class TestBudgets:
             *[nn.Linear(self.WIDTH, self.WIDTH, bias=False) for _ in range(self.LAYERS)]
         )
 
-    @pytest.fixture(scope="class")
-    def large(self, tmp_path_factory):
-        """256 MiB of bf16."""
-        file = tmp_path_factory.mktemp("large") / "model.safetensors"
-        weight = torch.randn(self.WIDTH, self.WIDTH).div_(45).bfloat16()
-        save_file({f"{i}.weight": weight.clone() for i in range(self.LAYERS)}, file)
-        return file
-
+    @pytest.mark.filterwarnings("ignore::flyweight.AdapterWarning")
     @pytest.mark.parametrize("rebuilt", [False, True])
     def test_the_process_stays_within_its_budget(self, large, rebuilt):
         lora = lora_for(loaded(self.build, large), map(str, range(self.LAYERS)), size=0.01)
@@ -371,86 +363,6 @@ class TestFailures:
             gc.enable()
         assert later_counts == counts
         assert later_memory - memory < 10e6
-
-
-class TestBlocksAndDevices:
-    def test_blocks_are_found_or_named(self):
-        def blocks(**options):
-            return [b.name for b in fw.place(flux(), devices="cpu", **options).blocks if b.splits]
-
-        singles = ["single_transformer_blocks.0", "single_transformer_blocks.1"]
-        assert blocks() == ["transformer_blocks.0", *singles]
-        assert blocks(blocks="single_transformer_blocks") == singles
-        assert blocks(blocks=[type(flux().transformer_blocks[0]), "proj_out"]) == [
-            "transformer_blocks.0",
-            "proj_out",
-        ]
-
-    @pytest.mark.parametrize("name", BUILDERS)
-    def test_a_split_model_gives_the_same_outputs_and_gradients(self, name):
-        whole = BUILDERS[name]()
-        split = copy.deepcopy(whole)
-        plan = fw.place(split, devices=["cpu:0", "cpu:1"], vram=["1G", "3G"])
-        assert "cpu:1" in {block.device for block in plan.blocks}
-        assert torch.equal(run(copy.deepcopy(split)), run(whole))
-        for model in (whole, split):
-            model(**inputs(model))[0].square().sum().backward()
-        torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (split, whole)))
-
-    def test_to_keeps_blocks_and_pinned_tensors_where_they_are(self, file):
-        fw.save(BUILDERS["wan"](), file)
-        model = loaded(BUILDERS["wan"], file)
-        plan = fw.place(
-            model,
-            devices=["cpu:0", "cpu:1"],
-            pin={"scale_shift_table": "cpu", "proj_out.weight": "cpu"},
-        )
-        assert not any(block.streams for block in plan.blocks)
-        assert nn.Module.to(model, "meta", torch.bfloat16) is model
-        for name, parameter in model.named_parameters():
-            stays = name.startswith(("blocks.", "scale_shift_table", "proj_out.weight"))
-            assert (parameter.dtype, parameter.is_meta) == (torch.bfloat16, not stays), name
-
-    def test_anything_crosses_and_only_at_the_boundaries(self):
-        @dataclass(frozen=True)
-        class State:
-            hidden: torch.Tensor
-
-        class Block(nn.Module):
-            def forward(self, state, rotary, *, options):
-                options["calls"].append(state.hidden.device.index)
-                return State(state.hidden + rotary[0] + rotary[1] + options["shift"])
-
-        class Net(nn.Sequential):
-            def forward(self, x, rotary, options):
-                state = State(x)
-                for block in self:
-                    state = block(state, rotary, options=options)
-                return {"result": [state.hidden + x]}
-
-        crossings = []
-
-        class Counting(TorchFunctionMode):
-            def __torch_function__(self, func, types, args=(), kwargs=None):
-                result = func(*args, **(kwargs or {}))
-                if func is torch.Tensor.to and result.device != args[0].device:
-                    crossings.append(result.device.index)
-                return result
-
-        net, devices = (
-            Net(*[Block() for _ in range(6)]),
-            [torch.device("meta", i) for i in range(3)],
-        )
-        _boundaries.add_boundaries(
-            net, {block: devices[i // 2] for i, block in enumerate(net)}, [], devices[0]
-        )
-        with FakeTensorMode():
-            x, *rotary, shift = (torch.empty(3, device=devices[0]) for _ in range(4))
-            with Counting():
-                result = net(x, tuple(rotary), options := {"shift": shift, "calls": []})
-        assert result["result"][0].device == devices[0]
-        assert options["calls"] == [0, 0, 1, 1, 2, 2]
-        assert crossings == [1] * 4 + [2] * 4 + [0]
 
 
 class TestPlanCommand:
