@@ -73,6 +73,18 @@ def test_streamed_output_equals_resident_output(name, format, file):
     assert same(model.state_dict(), original.state_dict())
 
 
+@pytest.mark.parametrize("tokens", [1, 20])
+def test_torchs_own_products_give_the_same_bits_wherever_a_weight_lives(tokens, file):
+    def build():
+        return nn.Sequential(*[nn.Linear(75, 75) for _ in range(32)])
+
+    save_file(build().state_dict(), file)  # 75 × 75 floats end at every place in a cache line
+    model, x = loaded(build, file), torch.randn(tokens, 75)
+    expected = [layer(x) for layer in model]
+    assert {block.home for block in squeeze(model, 5).blocks} == {"host", "file"}
+    assert all(torch.equal(layer(x), y) for layer, y in zip(model, expected, strict=True))
+
+
 @pytest.mark.parametrize("cached", [False, True])
 def test_streams_unaligned_files(cached, file, x):
     plain = chain()

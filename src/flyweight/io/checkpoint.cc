@@ -117,10 +117,9 @@ FileTensor Checkpoint::locate(const std::string& name) const {
 
 std::map<std::string, at::Tensor> Checkpoint::read_all(
     const std::function<at::Tensor(const std::string& name, const at::Tensor&)>& prepare) const {
-  constexpr std::int64_t kAlignment = 64;
   std::int64_t total_bytes = 0;
   for (const auto& [name, record] : records_)
-    total_bytes += kernels::round_up(record.bytes, kAlignment);
+    total_bytes += kernels::round_up(record.bytes, kCacheLineBytes);
   const at::Tensor slab = weight_storage({total_bytes}, at::kByte);
   auto* next = static_cast<std::byte*>(slab.data_ptr());
   std::map<std::string, at::Tensor> tensors;
@@ -129,7 +128,7 @@ std::map<std::string, at::Tensor> Checkpoint::read_all(
     // Not views, or pickling one would write the whole slab.
     tensors[name] = at::from_blob(next, record.shape, [slab](void*) {}, type_of(name));
     reads.emplace_back(name, std::span(next, record.bytes));
-    next += kernels::round_up(record.bytes, kAlignment);
+    next += kernels::round_up(record.bytes, kCacheLineBytes);
   }
   std::vector<std::exception_ptr> failures(reads.size());
   torch_threads().for_each(std::ssize(reads), [&](std::int64_t i, int) {

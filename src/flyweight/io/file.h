@@ -13,6 +13,8 @@ namespace flyweight {
 /// What reads that bypass the system's cache must be aligned to, in the file and in memory.
 constexpr std::int64_t kDiskBlockBytes = 4096;
 
+constexpr std::int64_t kCacheLineBytes = 64;
+
 /// An open regular file.
 class InputFile {
  public:

@@ -51,7 +51,8 @@ Weight LazyWeight::values() const {
   if (ready) return *ready;
   if (memory_) return *memory_;
   if (const auto place = residence(); file_) {
-    return Weight(!place || place->maps() ? file_->map() : file_->read(), file_scales_);
+    return Weight(!place || place->maps() ? file_->map() : file_->read_in_place_of_map(),
+                  file_scales_);
   }
   const Weight source = parent_->values();
   Weight made = step_(source);

@@ -48,6 +48,15 @@ at::Tensor FileTensor::read() const {
   return tensor;
 }
 
+at::Tensor FileTensor::read_in_place_of_map() const {
+  const std::int64_t lead = offset % kCacheLineBytes;
+  if (lead == 0 || lead % c10::elementSize(type) != 0) return read();
+  const at::Tensor memory = weight_storage({lead + bytes()}, at::kByte);
+  std::byte* data = static_cast<std::byte*>(memory.data_ptr()) + lead;
+  mapping->file().read(offset, std::span(data, bytes()));
+  return at::from_blob(data, shape, [memory](void*) {}, type);
+}
+
 at::Tensor FileTensor::map() const {
   if (bytes() == 0 || offset % c10::elementSize(type) != 0) return read();
   // In order and at once. Kernels visit rows out of order, which would defeat read-ahead.

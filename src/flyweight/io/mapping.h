@@ -41,6 +41,10 @@ struct FileTensor {
   /// In memory of its own, read in one request.
   [[nodiscard]] at::Tensor read() const;
 
+  /// The same, but as far into a cache line as `map` and `stream` put it. The last bits of torch's
+  /// products depend on that.
+  [[nodiscard]] at::Tensor read_in_place_of_map() const;
+
   /// A view of the file, which a write would crash on; or a copy, if the data is not aligned.
   [[nodiscard]] at::Tensor map() const;
 

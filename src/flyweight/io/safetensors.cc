@@ -170,9 +170,12 @@ SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& path,
                                      std::vector<TensorDeclaration> tensors,
                                      const Metadata& metadata)
     : file_(path) {
-  // Wide types first, so that every tensor is aligned to its element.
+  // The format allows no padding. Tensors that fill whole cache lines go first, so that they start
+  // on one; then wide types, so that every tensor is aligned to its element.
   std::ranges::stable_sort(tensors, std::greater(), [](const TensorDeclaration& tensor) {
-    return c10::elementSize(tensor.type);
+    const auto element_bytes = static_cast<std::int64_t>(c10::elementSize(tensor.type));
+    return std::pair(c10::multiply_integers(tensor.shape) * element_bytes % kCacheLineBytes == 0,
+                     element_bytes);
   });
   Json header = Json::object();
   if (!metadata.empty()) header[kMetadataKey] = metadata;
@@ -188,9 +191,8 @@ SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& path,
     unwritten_[name] = {std::string(type->name), scalar_type, shape, end, bytes};
     end += bytes;
   }
-  constexpr std::size_t kDataAlignment = 64;
   std::string text = std::string(kLengthBytes, '\0') + header.dump();
-  text.append((kDataAlignment - text.size() % kDataAlignment) % kDataAlignment, ' ');
+  text.append((kCacheLineBytes - text.size() % kCacheLineBytes) % kCacheLineBytes, ' ');
   const std::uint64_t length = text.size() - kLengthBytes;
   TORCH_CHECK_VALUE(length <= kMostHeaderBytes, "The header of ", path.string(), " would have ",
                     length, " bytes, and the limit is ", kMostHeaderBytes, ".");
