@@ -15,7 +15,7 @@ from flyweight._paths import as_path
 from flyweight._placement import is_placed
 from flyweight._reports import AdapterWarning, StorageReport, describe_storage
 from flyweight._slots import Selector, Slot, group_tied, require_module, selectors_of, slots_of
-from flyweight._stored_tensor import StoredTensor, as_parameter, live_weight, stored_weight
+from flyweight._stored_tensor import StoredTensor, live_weight, stored_parameter, stored_weight
 
 _COMPUTE_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -47,8 +47,7 @@ def _read(
     assert old is not None
     if stored:
         requested = live_weight(old).cell.requested if isinstance(old, StoredTensor) else None
-        cell = _core.WeightCell(loader.weight(index, requested).to(device), requested)
-        return as_parameter(_core.LiveWeight(cell), dtype)
+        return stored_parameter(loader.weight(index, requested).to(device), requested, dtype)
     values = loader.tensor(index, dtype).to(device)
     return values if slot.is_buffer else nn.Parameter(values, old.requires_grad)
 

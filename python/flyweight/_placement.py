@@ -13,7 +13,7 @@ from torch import nn
 
 from flyweight import _boundaries, _core
 from flyweight._slots import Selector, Slot, components_of, group_tied, slots_in
-from flyweight._stored_tensor import StoredTensor, as_parameter, live_weight, wrap
+from flyweight._stored_tensor import StoredTensor, live_weight, stored_parameter, wrap
 
 _ATTRIBUTE = "_flyweight_placement"
 
@@ -135,9 +135,7 @@ def _store_for_transfer(slots: list[Slot]) -> None:
         cell = live_weight(tensor).cell
         if not isinstance(tensor, StoredTensor) or cell.weight.on_accelerator:
             host = cell.weight if tensor.is_meta else cell.weight.to(torch.device("cpu"))
-            parameter = as_parameter(
-                _core.LiveWeight(_core.WeightCell(host, cell.requested)), tensor.dtype
-            )
+            parameter = stored_parameter(host, cell.requested, tensor.dtype)
             for slot in group:
                 slot.replace(parameter)
 
@@ -173,6 +171,7 @@ def _replan_after_loading(model: nn.Module, incompatible_keys: Any) -> None:
     replan(model)
 
 
+@torch.inference_mode(False)
 def _carry_out(placed: _Placed) -> Plan:
     """Plans first, so that a refusal changes nothing."""
     settings, models = placed.settings, dict(placed.models)
@@ -223,14 +222,12 @@ def is_placed(target: Any) -> bool:
 def replan(target: Any) -> None:
     """Fits the budgets again, after weights or adapters have changed."""
     for placed in _placements_of(target):
-        with torch.inference_mode(False):
-            _carry_out(placed)
+        _carry_out(placed)
 
 
 def start_placement(target: Any, settings: Settings) -> Plan:
     models, earlier = components_of(target), _placements_of(target)
-    with torch.inference_mode(False):
-        plan = _carry_out(_Placed(settings, weakref.WeakValueDictionary(models)))
+    plan = _carry_out(_Placed(settings, weakref.WeakValueDictionary(models)))
     for placed in earlier:
         for name in [name for name, other in placed.models.items() if other in models.values()]:
             del placed.models[name]

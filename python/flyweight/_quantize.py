@@ -11,7 +11,7 @@ from flyweight._adapter_state import replacing_weights
 from flyweight._attention import speed_up_attention
 from flyweight._reports import StorageReport, describe_storage
 from flyweight._slots import Selector, Slot, group_tied, selectors_of, slots_of
-from flyweight._stored_tensor import as_parameter, live_weight
+from flyweight._stored_tensor import live_weight, stored_parameter
 
 _DEFAULT_KEEP = ("embed_tokens",)
 
@@ -23,7 +23,7 @@ def _convert(tied: list[Slot], target: _core.Quantization, keep_scaling: bool) -
         weight = weight.quantize(target)
     # A parameter that someone cast to FP8 has no compute type of its own.
     dtype = tensor.dtype if tensor.itemsize > 1 else torch.get_default_dtype()
-    parameter = as_parameter(_core.LiveWeight(_core.WeightCell(weight, target)), dtype)
+    parameter = stored_parameter(weight, target, dtype)
     for slot in tied:
         slot.replace(parameter)
 

@@ -160,6 +160,13 @@ def as_parameter(weight: _core.LiveWeight, dtype: torch.dtype) -> nn.Parameter:
     return cast(nn.Parameter, tensor)
 
 
+def stored_parameter(
+    weight: _core.Weight, requested: _core.Quantization | None, dtype: torch.dtype
+) -> nn.Parameter:
+    """A parameter with no adapters. `requested` is the format that later loads are converted to."""
+    return as_parameter(_core.LiveWeight(_core.WeightCell(weight, requested)), dtype)
+
+
 def live_weight(tensor: Tensor) -> _core.LiveWeight:
     """The weight behind a stored tensor, or one that shares an ordinary tensor's memory."""
     if isinstance(tensor, StoredTensor):
