@@ -1,5 +1,7 @@
 # The wheel's console script and the executable run the same code.
-add_library(flyweight_cli STATIC inspect.cc main.cc merge.cc plan.cc terminal.cc)
+file(GLOB sources CONFIGURE_DEPENDS *.cc)
+list(FILTER sources EXCLUDE REGEX /executable.cc$)
+add_library(flyweight_cli STATIC ${sources})
 target_include_directories(flyweight_cli PUBLIC ..)
 target_link_libraries(flyweight_cli PUBLIC flyweight PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json)
 target_compile_definitions(flyweight_cli PRIVATE

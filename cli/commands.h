@@ -35,6 +35,15 @@ struct MergeArguments {
 
 void run_merge(const MergeArguments& arguments);
 
+struct ConvertArguments {
+  std::string input;
+  std::string output;
+  std::string format;
+  std::vector<std::string> keep;
+};
+
+void run_convert(const ConvertArguments& arguments);
+
 struct InspectArguments {
   std::string file;
   std::string against;

@@ -1,7 +1,6 @@
 #include <iostream>
 
 #include "cli/commands.h"
-#include "cli/terminal.h"
 #include "flyweight/adapters/binding.h"
 #include "flyweight/io/file_parameters.h"
 #include "flyweight/io/json.h"
@@ -18,20 +17,23 @@ struct Description {
 };
 
 std::string storage_text(const WeightFile& file, const std::string& name) {
-  const std::optional<Quantization> storage = file.storage(name);
-  if (!storage) return lower_case(file.record(name).type_name);
-  std::string format(traits(storage->format).name);
-  if (storage->scaling == Scaling::kNone) return format;
-  return format + ", scaled per " + std::string(scaling_name(storage->scaling));
+  const std::optional<Weight>& form = file.entries().at(name).form;
+  if (!form) return lower_case(file.record(name).type_name);
+  std::string format(traits(form->format()).name);
+  if (form->scaling() == Scaling::kNone) return format;
+  return format + ", scaled per " + std::string(scaling_name(form->scaling()));
 }
 
 std::string layout_of(const WeightFile& file) {
+  if (file.checkpoint().is_gguf()) return "GGUF";
   bool has_8_bit = false;
   for (const auto& [name, entry] : file.entries()) {
+    if (entry.codes != name) return "ai-toolkit (convrot8)";
     if (entry.scale.ends_with("scale_weight")) return "legacy scaled (scale_weight)";
     if (!entry.scale.empty()) return "ComfyUI (weight_scale)";
-    const std::optional<Quantization> storage = file.storage(name);
-    has_8_bit = has_8_bit || (storage && traits(storage->format).quantized());
+    if (!entry.form) continue;
+    if (traits(entry.form->format()).has_blocks()) return "GGUF blocks in safetensors";
+    has_8_bit = has_8_bit || traits(entry.form->format()).quantized();
   }
   return has_8_bit ? "plain FP8" : "unquantized";
 }

@@ -8,7 +8,8 @@
 #include <iostream>
 
 #include "cli/commands.h"
-#include "cli/terminal.h"
+#include "flyweight/io/file.h"
+#include "flyweight/io/text.h"
 #include "flyweight/kernels/cpu/instruction_set.h"
 
 namespace flyweight::cli {
@@ -16,6 +17,8 @@ namespace {
 
 constexpr int kFailed = 1;
 constexpr int kWrongUsage = 2;
+
+const std::string kFormats = "f32, f16, bf16, fp8_e4m3, fp8_e5m2, int8 or int8_convrot";
 
 std::string version_text() {
   return "flyweight " FLYWEIGHT_VERSION " (torch " FLYWEIGHT_TORCH_VERSION ", instruction set " +
@@ -26,7 +29,8 @@ void add_merge(CLI::App& app, MergeArguments& arguments) {
   CLI::App& command =
       *app.add_subcommand("merge", "Write a checkpoint with adapters merged into it");
   command
-      .add_option("base", arguments.base, "A safetensors file, a shard index or a model's folder")
+      .add_option("base", arguments.base,
+                  "A safetensors or GGUF file, a shard index or a model's folder")
       ->required()
       ->type_name("PATH");
   command
@@ -38,9 +42,7 @@ void add_merge(CLI::App& app, MergeArguments& arguments) {
   command.add_option("-o,--output", arguments.output, "The safetensors file to write")
       ->required()
       ->type_name("FILE");
-  command
-      .add_option("--to", arguments.format,
-                  "f32, f16, bf16, fp8_e4m3, fp8_e5m2 or int8 (default: as stored)")
+  command.add_option("--to", arguments.format, kFormats + " (default: as stored)")
       ->type_name("FORMAT");
   command
       .add_option(
@@ -52,6 +54,27 @@ void add_merge(CLI::App& app, MergeArguments& arguments) {
       "Example:\n  flyweight merge flux1-dev.safetensors --lora style.safetensors:0.8 --to "
       "fp8_e4m3 -o styled.safetensors");
   command.callback([&] { run_merge(arguments); });
+}
+
+void add_convert(CLI::App& app, ConvertArguments& arguments) {
+  CLI::App& command = *app.add_subcommand("convert", "Write a checkpoint in another format");
+  command
+      .add_option("input", arguments.input,
+                  "A safetensors or GGUF file, a shard index or a model's folder")
+      ->required()
+      ->type_name("PATH");
+  command.add_option("-o,--output", arguments.output, "The safetensors file to write")
+      ->required()
+      ->type_name("FILE");
+  command.add_option("--to", arguments.format, kFormats)->required()->type_name("FORMAT");
+  command
+      .add_option("--keep", arguments.keep,
+                  "Leave tensors whose names contain this as precise as they are; may be repeated")
+      ->allow_extra_args(false)
+      ->type_name("NAME");
+  command.footer(
+      "Example:\n  flyweight convert flux1-dev.safetensors --to int8 -o flux1-int8.safetensors");
+  command.callback([&] { run_convert(arguments); });
 }
 
 void add_inspect(CLI::App& app, InspectArguments& arguments) {
@@ -115,6 +138,8 @@ int run(std::vector<std::string> arguments) {
   app.require_subcommand(0, 1);
   MergeArguments merge;
   add_merge(app, merge);
+  ConvertArguments convert;
+  add_convert(app, convert);
   InspectArguments inspect;
   add_inspect(app, inspect);
   PlanArguments plan;
@@ -132,7 +157,7 @@ int run(std::vector<std::string> arguments) {
   } catch (const UsageError& error) {
     return report(error.what(), kWrongUsage);
   } catch (const std::filesystem::filesystem_error& error) {
-    return report(error.path1().string() + ": " + error.code().message(), kFailed);
+    return report(error.path1().string() + ": " + reason_of(error), kFailed);
   } catch (const c10::Error& error) {
     return report(error.msg(), kFailed);
   } catch (const std::exception& error) {

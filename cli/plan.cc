@@ -2,8 +2,8 @@
 #include <iostream>
 
 #include "cli/commands.h"
-#include "cli/terminal.h"
 #include "flyweight/io/file_parameters.h"
+#include "flyweight/io/folders.h"
 #include "flyweight/io/naming/components.h"
 #include "flyweight/io/text.h"
 #include "flyweight/memory/inventory.h"
@@ -37,7 +37,7 @@ void add_checkpoint(const fs::path& path, const std::string& folder_component,
   std::vector<ParameterInfo> parameters = parameters_of(file);
   std::ranges::sort(parameters, {}, [](const ParameterInfo& p) { return running_order(p.name); });
   const std::vector<Component> components = components_of_file(parameters);
-  const std::map<std::string, Quantization> storage = plan_storage(file, parameters, format);
+  const std::map<std::string, Weight> forms = plan_storage(file, parameters, {format});
   for (const ParameterInfo& parameter : parameters) {
     ModelTensor tensor{parameter.name, folder_component, parameter.layer, nullptr};
     for (const Component& component : components) {
@@ -49,7 +49,9 @@ void add_checkpoint(const fs::path& path, const std::string& folder_component,
     if (!tensor.component.empty()) tensor.name = tensor.component + '.' + tensor.name;
     if (parameter.floating) {
       const LazyWeight::Pointer weight = file.lazy_weight(parameter.name);
-      tensor.weight = make_live(format ? weight->quantized(storage.at(parameter.name)) : weight);
+      const Weight& form = forms.at(parameter.name);
+      tensor.weight = make_live(
+          format ? weight->quantized(Quantization(form.format(), form.scaling())) : weight);
     } else {
       tensor.plain_bytes = file.record(parameter.name).bytes;
     }
@@ -59,13 +61,8 @@ void add_checkpoint(const fs::path& path, const std::string& folder_component,
 
 std::vector<ModelTensor> tensors_of(const fs::path& model, std::optional<Format> format) {
   std::vector<ModelTensor> tensors;
-  if (!fs::exists(model / "model_index.json")) {
-    add_checkpoint(model, "", format, tensors);
-    return tensors;
-  }
-  for (const fs::path& folder : std::set<fs::path>(fs::directory_iterator(model), {})) {
-    if (fs::exists(folder / "config.json"))
-      add_checkpoint(folder, folder.filename().string(), format, tensors);
+  for (const fs::path& path : models_in(model)) {
+    add_checkpoint(path, path == model ? "" : path.filename().string(), format, tensors);
   }
   return tensors;
 }

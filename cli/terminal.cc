@@ -8,6 +8,8 @@
 #include <iostream>
 #include <stdexcept>
 
+#include "flyweight/io/text.h"
+
 namespace flyweight::cli {
 namespace {
 
@@ -19,12 +21,7 @@ std::array<void (*)(int), kStopSignals.size()> earlier_handlers;
 
 }  // namespace
 
-std::string printable(std::string text) {
-  for (char& c : text) {
-    if ((static_cast<unsigned char>(c) < ' ' && c != '\n') || c == '\x7F') c = '?';
-  }
-  return text;
-}
+void warn(const std::string& message) { std::cerr << "warning: " << printable(message) << '\n'; }
 
 ProgressBar::ProgressBar(std::string label) : label_(std::move(label)) {
   stop_requested = false;

@@ -6,8 +6,7 @@
 
 namespace flyweight::cli {
 
-/// Text from a file, with the control characters that a terminal would obey replaced.
-std::string printable(std::string text);
+void warn(const std::string& message);
 
 /// Shows progress on standard error if that is a terminal. While it lives, Ctrl-C and SIGTERM make
 /// the next `update` throw, so that the work unwinds and cleans up after itself.

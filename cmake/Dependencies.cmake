@@ -39,6 +39,16 @@ block()
     add_library(flyweight::pcre2 ALIAS pcre2-8-static)
   endif()
 
+  pkg_check_modules(utf8proc QUIET IMPORTED_TARGET GLOBAL libutf8proc)
+  if(utf8proc_FOUND)
+    add_library(flyweight::utf8proc ALIAS PkgConfig::utf8proc)
+  else()
+    FetchContent_Declare(utf8proc SYSTEM
+      URL https://github.com/JuliaStrings/utf8proc/archive/refs/tags/v2.10.0.tar.gz)
+    FetchContent_MakeAvailable(utf8proc)
+    add_library(flyweight::utf8proc ALIAS utf8proc)
+  endif()
+
   if(FLYWEIGHT_TESTS)
     FetchContent_Declare(GTest SYSTEM
       URL https://github.com/google/googletest/archive/refs/tags/v1.15.2.tar.gz

@@ -21,6 +21,6 @@ add_library(flyweight::flyweight ALIAS flyweight)
 target_include_directories(flyweight PUBLIC .)
 target_link_libraries(flyweight
   PUBLIC torch::c10 torch::torch_cpu
-  PRIVATE hwy::hwy nlohmann_json::nlohmann_json flyweight::pcre2)
+  PRIVATE hwy::hwy nlohmann_json::nlohmann_json flyweight::pcre2 flyweight::utf8proc)
 target_precompile_headers(flyweight PRIVATE <ATen/core/Tensor.h> <algorithm> <filesystem> <map> <set>)
 target_compile_options(flyweight PRIVATE $<$<CONFIG:Release>:-O2>)

@@ -1,5 +1,6 @@
 #include "bindings.h"
 #include "flyweight/adapters/merge.h"
+#include "flyweight/io/text.h"
 
 namespace flyweight::python {
 namespace {
@@ -31,8 +32,8 @@ void bind_reports(py::module_& module) {
       .def_readonly("scales", &AdapterReport::scales)
       .def_readonly("notes", &AdapterReport::notes)
       .def_readonly("warnings", &AdapterReport::warnings)
-      .def("problems", &AdapterReport::problems)
-      .def("text", &AdapterReport::text);
+      .def("problems", [](const AdapterReport& r) { return printable(r.problems()); })
+      .def("text", [](const AdapterReport& r) { return printable(r.text()); });
   py::class_<MergeQuality>(module, "MergeQuality")
       .def_property_readonly("kept", &MergeQuality::kept)
       .def_property_readonly("noise", &MergeQuality::noise)

@@ -1,5 +1,6 @@
 #include "bindings.h"
 #include "flyweight/io/load.h"
+#include "flyweight/io/weight_writer.h"
 
 namespace flyweight::python {
 
@@ -10,7 +11,7 @@ void bind_files(py::module_& module) {
         const py::gil_scoped_release released;
         return ModelLoader(path, std::move(parameters), {std::move(model_prefix), mapped});
       }))
-      .def_property_readonly("sources", &ModelLoader::sources)
+      .def_property_readonly("owners", &ModelLoader::owners)
       .def_property_readonly("unused", &ModelLoader::unused)
       .def("weight", &ModelLoader::weight, WithoutGil())
       .def("tensor", &ModelLoader::tensor, WithoutGil());

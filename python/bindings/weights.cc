@@ -34,8 +34,16 @@ void bind_storage(py::module_& module) {
 
   py::class_<LazyWeight, LazyWeight::Pointer>(module, "Weight")
       .def(py::init([](const at::Tensor& values) { return in_memory(Weight(values)); }))
-      .def(py::init([](const at::Tensor& bits, const OptionalTensor& scales, at::ScalarType type) {
-        return in_memory(Weight(bits.view(type), scales.value_or(at::Tensor())));
+      .def(py::init([](const at::Tensor& bits, const OptionalTensor& scales,
+                       const std::string& format_name, const std::vector<std::int64_t>& shape,
+                       std::int32_t rotation, std::int32_t tile_rows, std::int32_t tile_columns,
+                       bool wants_precise_products) {
+        const auto format = std::ranges::find(all_formats(), format_name, &FormatTraits::name);
+        TORCH_CHECK_VALUE(format != all_formats().end(), "Unknown weight format ", format_name,
+                          ".");
+        return in_memory(Weight(bits.view(format->code_type), scales.value_or(at::Tensor()),
+                                {format->format, at::DimVector(shape.begin(), shape.end()),
+                                 rotation, tile_rows, tile_columns, wants_precise_products}));
       }))
       .def_property_readonly("format",
                              [](const LazyWeight& w) { return traits(w.form().format()).name; })
@@ -76,13 +84,17 @@ void bind_storage(py::module_& module) {
              const at::Tensor& codes = weight.codes();
              // torch cannot unpickle FP8 tensors.
              const at::Tensor bits = codes.element_size() == 1 ? codes.view(at::kByte) : codes;
-             return reduce(self, py::make_tuple(bits, scales_of(weight), codes.scalar_type()));
+             const Layout& layout = weight.layout();
+             return reduce(self,
+                           py::make_tuple(bits, scales_of(weight), traits(layout.format).name,
+                                          weight.shape().vec(), layout.rotation, layout.tile_rows,
+                                          layout.tile_columns, layout.wants_precise_products));
            })
       .def("__deepcopy__", [](const LazyWeight& lazy, const py::dict& memo) {
         if (lazy.root().file()) return lazy.twin();  // nothing can write to it
         const Weight weight = lazy.values();
         const py::object codes = py::module_::import("copy").attr("deepcopy")(weight.codes(), memo);
-        return in_memory(Weight(codes.cast<at::Tensor>(), weight.scales()));
+        return in_memory(weight.with_codes(codes.cast<at::Tensor>()));
       });
 }
 

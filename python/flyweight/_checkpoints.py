@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from flyweight import _core
 from flyweight._adapter_state import replacing_weights
 from flyweight._attention import speed_up_attention
-from flyweight._paths import as_path
+from flyweight._paths import as_path, find_model
 from flyweight._placement import is_placed
 from flyweight._reports import AdapterWarning, StorageReport, describe_storage
 from flyweight._slots import Selector, Slot, group_tied, require_module, selectors_of, slots_of
@@ -62,7 +62,8 @@ def load(
     cast_on_use: bool | Selector | Iterable[Selector] = True,
     mmap: bool = True,
 ) -> StorageReport:
-    """Fills a model from a safetensors file, a shard index or a folder, or leaves it unchanged.
+    """Fills a model from a safetensors or GGUF file, a shard index, a folder or the hub, or leaves
+    it unchanged. The file may use the architecture's other naming, and may hold other models too.
 
     Layers' weights stay as the file stores them, and follow each input's type and device.
     `cast_on_use` can name the layers that do so, by class or by part of a name; the others get
@@ -92,7 +93,10 @@ def load(
 
     level = getattr(model, "base_model_prefix", "")
     loader = _core.ModelLoader(
-        as_path(path), [slot.describe() for slot in slots], f"{level}." if level else "", mmap
+        find_model(path, type(model).__name__),
+        [slot.describe() for slot in slots],
+        f"{level}." if level else "",
+        mmap,
     )
     unused = _unexpected(model, loader.unused)
     if strict and unused:
@@ -102,22 +106,22 @@ def load(
             "or pass strict=False to leave them out."
         )
 
-    sources = loader.sources
-    loaded: dict[str, Tensor] = {}
+    owners = loader.owners
+    loaded: dict[int, Tensor] = {}
     with torch.inference_mode(False):
-        for index, (slot, source) in enumerate(zip(slots, sources, strict=True)):
-            if source not in loaded:
+        for index, slot in enumerate(slots):
+            if owners[index] == index:
                 stored = slot.is_layer_weight and (
                     cast_on_use is True or slot.is_selected_by(selectors)
                 )
                 on_host = placed or slot.tensor.is_meta
                 place = chosen or (torch.device("cpu") if on_host else slot.tensor.device)
-                loaded[source] = _read(
+                loaded[index] = _read(
                     loader, index, slot, stored, _compute_type(slot, dtype), place
                 )
     with replacing_weights(model, slots):
-        for slot, source in zip(slots, sources, strict=True):
-            slot.replace(loaded[source])
+        for slot, owner in zip(slots, owners, strict=True):
+            slot.replace(loaded[owner])
     if chosen is not None:
         model.to(chosen)  # the buffers that no file holds
     speed_up_attention(slots)

@@ -5,6 +5,7 @@
 #include <random>
 
 #include "flyweight/io/weight_file.h"
+#include "flyweight/io/weight_writer.h"
 
 namespace flyweight {
 namespace {
@@ -125,7 +126,7 @@ TEST_F(Safetensors, AnUnfinishedWriteLeavesTheOldFileAndNothingElse) {
   save_weights(path(), {}, {{"old", values}}, {});
   {
     SafetensorsWriter writer(path(), {{"a", at::kLong, {6}}, {"b", at::kLong, {6}}}, {});
-    writer.write("a", values);
+    writer.append("a", values);
     EXPECT_THROW(writer.commit(), c10::Error);
   }
   EXPECT_EQ(file_count(), 1);

@@ -7,6 +7,7 @@
 
 #include "flyweight/adapters/merge.h"
 #include "flyweight/io/weight_file.h"
+#include "flyweight/io/weight_writer.h"
 #include "flyweight/memory/placement.h"
 #include "flyweight/memory/streamer.h"
 #include "flyweight/ops/linear.h"

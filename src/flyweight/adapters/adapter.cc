@@ -209,17 +209,20 @@ Adapter read_adapter(const fs::path& path, const ReadOptions& options) {
   refuse_checkpoint(source.keys, options, adapter.origin);
   read_file_settings(file.checkpoint(), source);
   const auto prepare = [&](const std::string& key, const at::Tensor& stored) {
-    const bool scaled = file.entries().contains(key) && !file.entries().at(key).scale.empty();
-    return checked(scaled ? file.weight(key).decode(at::kFloat) : stored, key, adapter.origin);
+    const auto entry = file.entries().find(key);
+    const bool coded = entry != file.entries().end() && entry->second.form &&
+                       !entry->second.form->is_plain(stored.scalar_type());
+    return checked(coded ? file.weight(key).decode(at::kFloat) : stored, key, adapter.origin);
   };
   // Read, not mapped: trainers overwrite these files in place.
   std::map<std::string, at::Tensor> tensors;
   if (!options.shapes_only) tensors = file.checkpoint().read_all(prepare);
   source.tensor = [&](const std::string& key) {
+    TORCH_CHECK_VALUE(file.entries().at(key).codes == key, adapter.origin,
+                      " is a quantized checkpoint, not an adapter.");
     if (!options.shapes_only) return tensors.at(key);
-    const TensorRecord& record = file.record(key);
-    return record.bytes > kSettingBytes ? at::zeros({}).expand(record.shape)
-                                        : prepare(key, file.checkpoint().read(key));
+    return file.record(key).bytes > kSettingBytes ? at::zeros({}).expand(file.shape(key))
+                                                  : prepare(key, file.checkpoint().read(key));
   };
   read_source(source, options, adapter);
   return adapter;

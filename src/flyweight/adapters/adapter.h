@@ -6,11 +6,9 @@
 #include "flyweight/adapters/algebra.h"
 #include "flyweight/adapters/dialect.h"
 #include "flyweight/io/naming/architecture.h"
+#include "flyweight/io/progress.h"
 
 namespace flyweight {
-
-/// Called as long work advances. It may throw to stop the work.
-using Progress = std::function<void(std::int64_t done, std::int64_t total)>;
 
 /// Keys by the reason for which they were skipped.
 using SkippedKeys = std::map<std::string, std::vector<std::string>>;
@@ -38,6 +36,11 @@ struct Adapter {
   std::vector<std::string> warnings;
 
   [[nodiscard]] Recognition architecture() const;
+};
+
+struct AdapterUse {
+  std::filesystem::path path;
+  double strength = 1;
 };
 
 struct ReadOptions {

@@ -69,15 +69,6 @@ bool is_matrix_of(at::IntArrayRef shape, std::int64_t rows, std::int64_t columns
   return shape.size() >= 2 && row_count(shape) == rows && column_count(shape) == columns;
 }
 
-bool same_apart_from_ones(at::IntArrayRef a, at::IntArrayRef b) {
-  const auto squeezed = [](at::IntArrayRef shape) {
-    std::vector<std::int64_t> sizes = shape.vec();
-    std::erase(sizes, 1);
-    return sizes;
-  };
-  return squeezed(a) == squeezed(b);
-}
-
 at::Tensor tucker(const at::Tensor& core, const at::Tensor& left, const at::Tensor& right) {
   TORCH_CHECK_VALUE(core.dim() >= 2 && core.size(0) == row_count(left.sizes()) &&
                         core.size(1) == row_count(right.sizes()),

@@ -9,6 +9,8 @@
 #include <string>
 #include <vector>
 
+#include "flyweight/quant/shape.h"
+
 namespace flyweight {
 
 class Algebra;
@@ -115,9 +117,6 @@ at::Tensor as_rows(const at::Tensor& tensor);
 
 /// Whether a weight of this shape, as [first dimension, the rest], is `rows` by `columns`.
 bool is_matrix_of(at::IntArrayRef shape, std::int64_t rows, std::int64_t columns);
-
-/// Whether two shapes are equal once dimensions of size one are left out.
-bool same_apart_from_ones(at::IntArrayRef a, at::IntArrayRef b);
 
 /// Tucker's product: result[o, i, k...] = Σ core[p, q, k...] left[p, o] right[q, i], in f32.
 at::Tensor tucker(const at::Tensor& core, const at::Tensor& left, const at::Tensor& right);

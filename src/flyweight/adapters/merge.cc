@@ -15,12 +15,6 @@
 namespace flyweight {
 namespace {
 
-/// A scale on a wide format is folded into the values.
-Quantization own_storage(const Weight& base) {
-  return Quantization(base.format(),
-                      traits(base.format()).quantized() ? base.scaling() : Scaling::kNone);
-}
-
 /// FNV-1a.
 std::uint32_t seed_of(const std::string& name) {
   std::uint32_t hash = 2166136261U;
@@ -28,16 +22,16 @@ std::uint32_t seed_of(const std::string& name) {
   return hash;
 }
 
-kernels::MatrixView view_of(const Weight& weight) {
-  return as_matrix(weight.codes(), weight.scales()).view();
-}
+kernels::MatrixView view_of(const Weight& weight) { return as_matrix(weight).view(); }
 
 /// A recipe's values as the kernels take them: LoRAs as factors, and anything else summed first.
 class ExactValues {
  public:
-  /// `base` is the recipe's, on the CPU and as wide as the recipe.
-  ExactValues(const Recipe& recipe, const Weight& base)
-      : start_(recipe.is_row_local() ? base : Weight(recipe.values(at::kFloat, at::kCPU))) {
+  /// `base` is the recipe's, readable and as wide as the recipe.
+  ExactValues(const Recipe& recipe, const Weight& base, std::int32_t rotation)
+      : start_(recipe.is_row_local()
+                   ? base
+                   : readable(Weight(recipe.values(at::kFloat, at::kCPU)).rotated(rotation))) {
     if (!recipe.is_row_local()) return;
     std::vector<at::Tensor> ups;
     std::vector<at::Tensor> downs;
@@ -48,7 +42,7 @@ class ExactValues {
     const std::int64_t columns = column_count(recipe.shape);
     up_ = at::cat(ups, 1).contiguous();
     down_ = at::constant_pad_nd(
-                at::cat(downs),
+                Weight(at::cat(downs)).rotated(rotation).decode(at::kFloat),
                 {0, kernels::round_up(columns, kernels::MergedValues::kDownPadding) - columns})
                 .contiguous();
   }
@@ -116,7 +110,7 @@ MergedWeight merge(const Recipe& recipe, const std::string& name, const MergeOpt
   const Weight& base = recipe.base;
   TORCH_CHECK_VALUE(!base.device().is_meta(), name,
                     " has no values yet. Load the model before merging.");
-  const Quantization storage = options.storage.value_or(own_storage(base));
+  const Quantization storage = options.storage.value_or(writable_storage(base));
   if (recipe.is_bare()) return {options.storage ? quantize(base, storage) : base, {}};
   if (storage.format == Format::kF64)
     return {Weight(recipe.values(at::kDouble, base.device())), {}};
@@ -124,16 +118,17 @@ MergedWeight merge(const Recipe& recipe, const std::string& name, const MergeOpt
       traits(storage.format).precision_bits <= traits(base.format()).precision_bits;
   const bool stochastic = options.rounding ? options.rounding == Rounding::kStochastic : no_finer;
 
-  const bool as_stored = base.shape() == recipe.shape && base.format() != Format::kF64;
-  const Weight before =
-      as_stored ? base.to(at::kCPU) : Weight(recipe.base_values(at::kCPU).to(at::kFloat));
-  const ExactValues exact(recipe, before);
+  const Layout layout = base.layout().as(storage.format).with_shape(recipe.shape);
+  const Weight before = readable(
+      (base.shape() == recipe.shape ? base.to(at::kCPU) : Weight(recipe.base_values(at::kCPU)))
+          .rotated(layout.rotation));
+  const ExactValues exact(recipe, before, layout.rotation);
   const Weight result(weight_storage(recipe.shape, traits(storage.format).code_type),
                       scales_for(exact.view(), base, storage));
   std::vector<kernels::RoundingSums> sums(row_count(recipe.shape));
-  kernels::round_merged({exact.view(), view_of(before), as_matrix(result.codes(), result.scales()),
-                         stochastic, seed_of(name), sums.data()},
-                        torch_threads());
+  kernels::round_merged(
+      {exact.view(), view_of(before), as_matrix(result), stochastic, seed_of(name), sums.data()},
+      torch_threads());
   release_pages(base.codes());
 
   MergeQuality quality;
@@ -144,7 +139,7 @@ MergedWeight merge(const Recipe& recipe, const std::string& name, const MergeOpt
                       " cannot hold. Lower the strength, or use a wider or a scaled format.");
     quality += {row.delta_energy, row.overlap, row.error_energy};
   }
-  return {result.to(base.device()), quality};
+  return {Weight(result.codes(), result.scales(), layout).to(base.device()), quality};
 }
 
 namespace {
@@ -159,7 +154,7 @@ MergeQuality merge_in_place(LiveWeight& weight, const std::string& name,
   }
   const MergedWeight result = merge(weight.recipe_over(base->values()), name, options);
   const auto merged = std::make_shared<LazyWeight>(
-      base, outline(result.weight.shape(), result.weight.format(), result.weight.scaling()),
+      base, outline(result.weight.layout(), result.weight.scaling()),
       [edits = weight.snapshot(), name, options](const Weight& source) {
         return merge(edits->recipe_over(source), name, options).weight;
       });

@@ -3,6 +3,7 @@
 #include <ATen/ops/zeros.h>
 
 #include "flyweight/io/file_parameters.h"
+#include "flyweight/io/rewriter.h"
 #include "flyweight/io/text.h"
 
 namespace flyweight {
@@ -33,7 +34,7 @@ class AdaptedFile {
 
   [[nodiscard]] std::vector<std::int64_t> shape(const std::string& name) const {
     std::vector<std::int64_t> shape =
-        new_biases_.contains(name) ? std::vector{new_biases_.at(name)} : file_.record(name).shape;
+        new_biases_.contains(name) ? std::vector{new_biases_.at(name)} : file_.shape(name);
     if (!is_patched(name)) return shape;
     for (const std::size_t index : patches_on_.at(name)) {
       if (const auto width = patches_[index].first.width) shape[1] = std::max(shape[1], *width);
@@ -63,8 +64,7 @@ class AdaptedFile {
         const auto on_twin = [&](const BoundPatch& other) {
           return other.pieces.front().parameter == twin;
         };
-        if (!file_.entries().contains(twin) ||
-            file_.record(twin).shape != file_.record(name).shape ||
+        if (!file_.entries().contains(twin) || file_.shape(twin) != file_.shape(name) ||
             std::ranges::any_of(patches, on_twin))
           continue;
         name = twin;
@@ -94,27 +94,6 @@ class AdaptedFile {
   std::map<std::string, std::int64_t> new_biases_;
 };
 
-/// Scales and markers are written as the base has them where its storage is unchanged. If any
-/// tensor's storage changes, all take ComfyUI's current layout, which cannot mix with the older.
-bool keeps_layout(const WeightFile& file, const std::map<std::string, Quantization>& plan) {
-  return std::ranges::all_of(plan, [&](const auto& entry) {
-    const auto& [name, storage] = entry;
-    return !file.entries().contains(name) ||
-           (file.storage(name) == storage &&
-            (storage.scaling != Scaling::kNone || file.entries().at(name).scale.empty()));
-  });
-}
-
-TensorDeclaration declare_as_stored(const WeightFile& file, const std::string& name) {
-  return {name, file.checkpoint().type_of(name), file.record(name).shape};
-}
-
-void copy_tensor(SafetensorsWriter& writer, const WeightFile& file, const std::string& name) {
-  const at::Tensor tensor = file.checkpoint().map(name);
-  writer.write(name, tensor);
-  release_pages(tensor);
-}
-
 }  // namespace
 
 MergeQuality merge_file(const std::filesystem::path& base, std::span<const AdapterUse> adapters,
@@ -129,57 +108,34 @@ MergeQuality merge_file(const std::filesystem::path& base, std::span<const Adapt
     if (options.on_report) options.on_report(use, bound.report);
     adapted.add(std::move(bound), use.strength);
   }
-  std::map<std::string, Quantization> plan = plan_storage(file, parameters, options.format);
+  std::map<std::string, Weight> forms = plan_storage(file, parameters, {options.format});
   const bool wide = options.format && !traits(*options.format).quantized();
-  for (const auto& [name, length] : adapted.new_biases())
-    plan.emplace(name, wide ? *options.format : Format::kF32);
-
-  // In the base's layout, each planned weight brings its scale, and the rest is copied.
-  const bool same_layout = keeps_layout(file, plan);
-  std::set<std::string> copied;
-  for (const auto& [name, record] : file.checkpoint().records()) {
-    if (!plan.contains(name) && (same_layout || file.entries().contains(name))) copied.insert(name);
+  for (const auto& [name, length] : adapted.new_biases()) {
+    forms.emplace(name, outline({wide ? *options.format : Format::kF32, {length}}, Scaling::kNone));
   }
-  const auto own_scale = [&](const std::string& name) {
-    return same_layout && file.entries().contains(name) ? file.entries().at(name).scale : "";
-  };
-  std::vector<TensorDeclaration> declarations;
-  for (const auto& [name, storage] : plan) {
-    if (const std::string scale = own_scale(name); !scale.empty()) {
-      copied.erase(scale);
-      declarations.push_back({name, traits(storage.format).code_type, adapted.shape(name)});
-      declarations.push_back({scale, at::kFloat, file.record(scale).shape});
-    } else {
-      std::ranges::move(declare_weight(name, adapted.shape(name), storage),
-                        std::back_inserter(declarations));
-    }
-  }
-  for (const std::string& name : copied) declarations.push_back(declare_as_stored(file, name));
-  Metadata metadata = file.checkpoint().metadata();
-  if (!same_layout) metadata.erase("_quantization_metadata");
-
-  SafetensorsWriter writer(output, std::move(declarations), metadata);
-  for (const std::string& name : copied) copy_tensor(writer, file, name);
   std::int64_t total_values = 0;
-  for (const auto& [name, storage] : plan)
-    total_values += c10::multiply_integers(adapted.shape(name));
+  for (auto& [name, form] : forms) {
+    form = outline(form.layout().with_shape(adapted.shape(name)), form.scaling());
+    total_values += c10::multiply_integers(form.shape());
+  }
+
+  Rewriter rewriter(file, forms, output, /*may_keep_layout=*/true);
   std::int64_t done_values = 0;
   MergeQuality quality;
-  for (const auto& [name, storage] : plan) {
-    const Recipe recipe = adapted.recipe(name);
-    const MergedWeight merged = merge(recipe, name, {storage, options.rounding});
-    quality += merged.quality;
-    if (const std::string scale = own_scale(name); !scale.empty()) {
-      writer.write(name, merged.weight.codes());
-      writer.write(scale, merged.weight.scales().view(file.record(scale).shape));
+  for (const auto& [name, form] : forms) {
+    if (adapted.is_patched(name) || adapted.new_biases().contains(name)) {
+      const MergedWeight merged =
+          merge(adapted.recipe(name), name,
+                {Quantization(form.format(), form.scaling()), options.rounding});
+      quality += merged.quality;
+      rewriter.write(name, merged.weight);
     } else {
-      write_weight(writer, name, merged.weight);
+      rewriter.transcode(name);
     }
-    file.checkpoint().release_all_pages();
-    done_values += merged.weight.codes().numel();
+    done_values += c10::multiply_integers(form.shape());
     if (options.progress) options.progress(done_values, total_values);
   }
-  writer.commit();
+  rewriter.commit();
   return quality;
 }
 

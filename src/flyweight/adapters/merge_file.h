@@ -4,18 +4,13 @@
 
 namespace flyweight {
 
-struct AdapterUse {
-  std::filesystem::path path;
-  double strength = 1;
-};
-
 struct FileMergeOptions {
   std::optional<Format> format;  ///< each tensor's own if not given
   std::optional<Rounding> rounding;
   Matching matching = Matching::kSome;
   /// Called for each adapter, before anything is written.
   std::function<void(const AdapterUse&, const AdapterReport&)> on_report;
-  Progress progress;  ///< in weights
+  Progress progress;  ///< in values
 };
 
 /// Writes `base` with the adapters merged in, one tensor at a time, under the same names and with

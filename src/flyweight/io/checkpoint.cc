@@ -4,7 +4,10 @@
 
 #include <algorithm>
 
+#include "flyweight/io/folders.h"
+#include "flyweight/io/gguf.h"
 #include "flyweight/io/json.h"
+#include "flyweight/io/safetensors.h"
 #include "flyweight/io/text.h"
 #include "flyweight/quant/kernel_bridge.h"
 
@@ -12,47 +15,13 @@ namespace flyweight {
 
 namespace fs = std::filesystem;
 
-namespace {
-
-bool has_suffix(const fs::path& path, std::string_view suffix) {
-  return lower_case(path.filename().string()).ends_with(suffix);
-}
-
-/// The one checkpoint in a folder. diffusers' and transformers' own names win over variants.
-fs::path find_in_folder(const fs::path& folder) {
-  for (const std::string stem : {"diffusion_pytorch_model", "model", "adapter_model"}) {
-    for (const char* suffix : {".safetensors", ".safetensors.index.json"}) {
-      if (fs::exists(folder / (stem + suffix))) return folder / (stem + suffix);
-    }
-  }
-  std::vector<std::string> indexes;
-  std::vector<std::string> files;
-  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
-    const std::string name = entry.path().filename().string();
-    if (name.starts_with('.')) continue;
-    if (has_suffix(name, ".json") && name.find(".index.") != std::string::npos &&
-        name.find(".safetensors") != std::string::npos) {
-      indexes.push_back(name);
-    }
-    if (has_suffix(name, ".safetensors")) files.push_back(name);
-  }
-  std::vector<std::string>& found = indexes.empty() ? files : indexes;
-  std::ranges::sort(found);
-  TORCH_CHECK_VALUE(!found.empty(), "The folder ", folder.string(),
-                    " holds no safetensors file. For a pipeline, name a component's subfolder.");
-  TORCH_CHECK_VALUE(found.size() == 1, "The folder ", folder.string(),
-                    " holds several checkpoints: ", some_of(found), ". Name one.");
-  return folder / found.front();
-}
-
-}  // namespace
-
 Checkpoint::Shard::Shard(const fs::path& path)
-    : mapping(std::make_shared<Mapping>(path)), header(read_safetensors_header(mapping->file())) {}
+    : mapping(std::make_shared<Mapping>(path)),
+      is_gguf(flyweight::is_gguf(mapping->file())),
+      header(is_gguf ? read_gguf_header(*mapping) : read_safetensors_header(mapping->file())) {}
 
-Checkpoint::Checkpoint(const fs::path& path)
-    : path_(fs::is_directory(path) ? find_in_folder(path) : path) {
-  if (has_suffix(path_, ".json")) {
+Checkpoint::Checkpoint(const fs::path& path) : path_(checkpoint_at(path)) {
+  if (lower_case(path_.extension().string()) == ".json") {
     open_shards(path_);
     return;
   }
@@ -70,10 +39,16 @@ void Checkpoint::open_shards(const fs::path& index) {
   for (const auto& [name, shard_name] : shard_names) {
     std::shared_ptr<Shard>& shard = shards[shard_name];
     if (!shard) {
-      TORCH_CHECK_VALUE(fs::path(shard_name).filename() == shard_name &&
-                            shard_name.find('\0') == std::string::npos,
-                        index.string(), " names the shard '", shard_name,
-                        "', which is not a file beside it.");
+      TORCH_CHECK_VALUE(
+          fs::path(shard_name).filename() == shard_name &&
+              shard_name.find_first_of(std::string_view("\\\0", 2)) == std::string::npos &&
+              shard_name.find_first_not_of('.') != std::string::npos,
+          index.string(), " names the shard '", shard_name, "', which is not a file beside it.");
+      if (!fs::exists(index.parent_path() / shard_name)) {
+        throw_file_error(index.parent_path() / shard_name, ENOENT,
+                         "This shard is missing, and " + index.filename().string() +
+                             " names it. Download it into that folder");
+      }
       shard = std::make_shared<Shard>(index.parent_path() / shard_name);
       metadata_.insert(shard->header.metadata.begin(), shard->header.metadata.end());
     }
@@ -88,6 +63,8 @@ void Checkpoint::open_shards(const fs::path& index) {
 }
 
 void Checkpoint::adopt(const std::string& name, const std::shared_ptr<Shard>& shard) {
+  TORCH_CHECK_VALUE(records_.size() <= kMostTensors, path_.string(),
+                    " has too many tensors: the limit is ", kMostTensors, ".");
   records_.emplace(name, shard->header.tensors.at(name));
   shard_of_.emplace(name, shard);
   shards_.insert(shard);
@@ -98,6 +75,8 @@ std::map<fs::path, Metadata> Checkpoint::files() const {
   for (const auto& shard : shards_) found[shard->mapping->file().path()] = shard->header.metadata;
   return found;
 }
+
+bool Checkpoint::is_gguf() const { return std::ranges::any_of(shards_, &Shard::is_gguf); }
 
 void Checkpoint::release_all_pages() const {
   for (const auto& shard : shards_) shard->mapping->release_pages();
@@ -112,7 +91,8 @@ at::ScalarType Checkpoint::type_of(const std::string& name) const {
 
 FileTensor Checkpoint::locate(const std::string& name) const {
   const TensorRecord& record = records_.at(name);
-  return {shard_of_.at(name)->mapping, record.offset, type_of(name), record.shape};
+  return {
+      {{shard_of_.at(name)->mapping, record.offset, record.bytes}}, type_of(name), record.shape};
 }
 
 std::map<std::string, at::Tensor> Checkpoint::read_all(

@@ -3,12 +3,12 @@
 #include <memory>
 #include <set>
 
+#include "flyweight/io/file_header.h"
 #include "flyweight/io/mapping.h"
-#include "flyweight/io/safetensors.h"
 
 namespace flyweight {
 
-/// The tensors of one safetensors file or of a set of shards. Opening reads only headers.
+/// The tensors of one safetensors or GGUF file, or of a set of shards. Opening reads only headers.
 class Checkpoint {
  public:
   /// `path` is a file, a shard index, or a folder that holds one of them.
@@ -18,7 +18,9 @@ class Checkpoint {
   [[nodiscard]] const Metadata& metadata() const { return metadata_; }
   [[nodiscard]] const std::map<std::string, TensorRecord>& records() const { return records_; }
 
-  /// The path and the metadata of each of its safetensors files.
+  [[nodiscard]] bool is_gguf() const;
+
+  /// The path and the metadata of each of its files.
   [[nodiscard]] std::map<std::filesystem::path, Metadata> files() const;
 
   /// Throws for a type that torch lacks.
@@ -41,7 +43,8 @@ class Checkpoint {
     explicit Shard(const std::filesystem::path& path);
 
     std::shared_ptr<Mapping> mapping;
-    SafetensorsHeader header;
+    bool is_gguf;
+    FileHeader header;
   };
 
   void open_shards(const std::filesystem::path& index);

@@ -14,6 +14,13 @@ namespace fs = std::filesystem;
 
 namespace {
 
+struct AdvisedError : fs::filesystem_error {
+  AdvisedError(const std::string& advice, const fs::path& path, std::error_code code)
+      : filesystem_error(advice, path, code), advice(advice) {}
+
+  std::string advice;
+};
+
 void require_regular(const fs::path& path, fs::file_status status) {
   if (fs::is_directory(status)) throw_file_error(path, EISDIR);
   TORCH_CHECK_VALUE(!fs::exists(status) || fs::is_regular_file(status), path.string(),
@@ -42,8 +49,14 @@ int read_at_least(int descriptor, const fs::path& path, std::int64_t offset,
 
 }  // namespace
 
-void throw_file_error(const fs::path& path, int error_number) {
-  throw fs::filesystem_error("", path, std::error_code(error_number, std::generic_category()));
+void throw_file_error(const fs::path& path, int error_number, const std::string& advice) {
+  throw AdvisedError(advice, path, std::error_code(error_number, std::generic_category()));
+}
+
+std::string reason_of(const fs::filesystem_error& error) {
+  const auto* advised = dynamic_cast<const AdvisedError*>(&error);
+  const bool has_advice = advised != nullptr && !advised->advice.empty();
+  return error.code().message() + (has_advice ? ". " + advised->advice : "");
 }
 
 InputFile::InputFile(fs::path path) : path_(std::move(path)) {
@@ -99,6 +112,7 @@ ReplacementFile::~ReplacementFile() {
 }
 
 void ReplacementFile::write(std::int64_t offset, std::span<const std::byte> data) {
+  unsent_bytes_ += std::ssize(data);
   while (!data.empty()) {
     const ssize_t count = pwrite(descriptor_, data.data(), data.size(), offset);
     if (count < 0 && errno == EINTR) continue;
@@ -106,6 +120,11 @@ void ReplacementFile::write(std::int64_t offset, std::span<const std::byte> data
     offset += count;
     data = data.subspan(count);
   }
+  // The disk works while the rest is computed, and `commit` has little left to wait for.
+  constexpr std::int64_t kBatchBytes = 1 << 25;
+  if (unsent_bytes_ < kBatchBytes) return;
+  sync_file_range(descriptor_, 0, 0, SYNC_FILE_RANGE_WRITE);
+  unsent_bytes_ = 0;
 }
 
 void ReplacementFile::commit() {

@@ -62,8 +62,14 @@ class ReplacementFile {
   std::filesystem::path path_;
   std::filesystem::path temporary_;
   int descriptor_ = -1;
+  std::int64_t unsent_bytes_ = 0;
 };
 
-[[noreturn]] void throw_file_error(const std::filesystem::path& path, int error_number);
+/// `advice` says what to do about it.
+[[noreturn]] void throw_file_error(const std::filesystem::path& path, int error_number,
+                                   const std::string& advice = "");
+
+/// The system's words and any advice, without the path.
+std::string reason_of(const std::filesystem::filesystem_error& error);
 
 }  // namespace flyweight

@@ -8,10 +8,16 @@ namespace flyweight {
 /// A file's tensors as a model's parameters, with each layer's kind judged from its name and shape.
 std::vector<ParameterInfo> parameters_of(const WeightFile& file);
 
-/// How each floating-point tensor is to be stored when the file is written in `format`, or as it
-/// is. An 8-bit format goes only to linear layers, the only ones whose scales ComfyUI reads.
-std::map<std::string, Quantization> plan_storage(const WeightFile& file,
-                                                 std::span<const ParameterInfo> parameters,
-                                                 std::optional<Format> format);
+struct StorageRequest {
+  std::optional<Format> format;        ///< each tensor's own if not given
+  std::vector<std::string> keep = {};  ///< parts of the names that stay as precise as they are
+};
+
+/// An outline of each weight as it is to be written, in a form that stock ComfyUI reads if a format
+/// is asked for. An 8-bit format goes only to linear layers, and in a known architecture only to
+/// those in its blocks.
+std::map<std::string, Weight> plan_storage(const WeightFile& file,
+                                           std::span<const ParameterInfo> parameters,
+                                           const StorageRequest& request);
 
 }  // namespace flyweight

@@ -2,6 +2,8 @@
 
 #include <c10/util/Exception.h>
 
+#include <cstring>
+
 #include "flyweight/io/file.h"
 
 namespace flyweight {
@@ -11,12 +13,24 @@ std::string read_small_file(const std::filesystem::path& path) {
   const InputFile file(path);
   TORCH_CHECK_VALUE(file.size_bytes() <= kMostBytes, path.string(), " has ", file.size_bytes(),
                     " bytes, which is too many for a JSON file: the limit is ", kMostBytes, ".");
-  return file.read_text(0, file.size_bytes());
+  std::string text = file.read_text(0, file.size_bytes());
+  const bool big_endian = text.starts_with("\xFE\xFF");
+  if (!big_endian && !text.starts_with("\xFF\xFE")) return text;
+  std::u16string units(text.size() / 2 - 1, 0);
+  std::memcpy(units.data(), text.data() + 2, 2 * units.size());
+  for (char16_t& unit : units) unit = big_endian ? __builtin_bswap16(unit) : unit;
+  try {
+    return std::filesystem::path(units).string();
+  } catch (const std::filesystem::filesystem_error&) {
+    C10_THROW_ERROR(ValueError, path.string() + " is malformed: it is not valid UTF-16.");
+  }
 }
 
-void require_shallow(std::string_view text, std::string_view what) {
+void require_within_limits(std::string_view text, std::string_view what) {
   constexpr int kMostDepth = 64;
+  constexpr int kMostValues = 4'000'000;
   int depth = 0;
+  int values = 0;
   bool in_string = false;
   for (std::size_t i = 0; i < text.size(); ++i) {
     if (in_string && text[i] == '\\') {
@@ -28,6 +42,9 @@ void require_shallow(std::string_view text, std::string_view what) {
                static_cast<int>(text[i] == ']' || text[i] == '}');
       TORCH_CHECK_VALUE(depth <= kMostDepth, what, " is malformed: it nests more than ", kMostDepth,
                         " deep.");
+      values += static_cast<int>(text[i] == ',' || text[i] == '[' || text[i] == '{');
+      TORCH_CHECK_VALUE(values <= kMostValues, what, " is too large: the limit is ", kMostValues,
+                        " values.");
     }
   }
 }

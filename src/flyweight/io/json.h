@@ -8,11 +8,12 @@ namespace flyweight {
 
 using Json = nlohmann::json;
 
-/// The text of a configuration or index file.
+/// The text of a configuration or index file, in UTF-8 even if it was saved as UTF-16.
 std::string read_small_file(const std::filesystem::path& path);
 
-/// Copying a value recurses, so deep nesting would overflow the stack.
-void require_shallow(std::string_view text, std::string_view what);
+/// Copying a value recurses, so deep nesting would overflow the stack. And a parsed value takes
+/// some thirty times the memory of its shortest text.
+void require_within_limits(std::string_view text, std::string_view what);
 
 [[noreturn]] void throw_malformed(std::string_view what, const Json::exception& error);
 
@@ -21,7 +22,7 @@ void require_shallow(std::string_view text, std::string_view what);
 template <class JsonType = Json, class Read>
 auto read_json(std::string_view text, std::string_view what, const Read& read) {
   try {
-    require_shallow(text, what);
+    require_within_limits(text, what);
     return read(JsonType::parse(text));
   } catch (const Json::exception& error) {
     throw_malformed(what, error);

@@ -2,24 +2,13 @@
 
 #include <ATen/EmptyTensor.h>
 
-#include "flyweight/quant/kernel_bridge.h"
-
 namespace flyweight {
 
-Weight outline(at::IntArrayRef shape, Format format, Scaling scaling) {
-  at::Tensor scales;
-  if (scaling != Scaling::kNone) {
-    scales = at::detail::empty_meta({scaling == Scaling::kRow ? row_count(shape) : 1}, at::kFloat);
-  }
-  return Weight(at::detail::empty_meta(shape, traits(format).code_type), scales);
-}
-
 LazyWeight::LazyWeight(Weight values)
-    : form_(outline(values.shape(), values.format(), values.scaling())),
-      memory_(std::move(values)) {}
+    : form_(outline(values.layout(), values.scaling())), memory_(std::move(values)) {}
 
-LazyWeight::LazyWeight(FileTensor codes, const at::Tensor& scales)
-    : form_(at::detail::empty_meta(codes.shape, codes.type), scales),
+LazyWeight::LazyWeight(FileTensor codes, const at::Tensor& scales, Layout layout)
+    : form_(at::detail::empty_meta(codes.shape, codes.type), scales, std::move(layout)),
       file_(std::move(codes)),
       file_scales_(scales) {}
 
@@ -47,12 +36,11 @@ Weight LazyWeight::for_use(bool backward) const {
 Weight LazyWeight::values() const {
   const std::optional<Weight> ready = kept();
   // Reading a mapping of a file that has been overwritten gives other weights, or a crash.
-  if (file_ && (!ready || is_mapped(ready->codes()))) file_->mapping->file().require_unchanged();
+  if (file_ && (!ready || is_mapped(ready->codes()))) file_->require_unchanged();
   if (ready) return *ready;
   if (memory_) return *memory_;
   if (const auto place = residence(); file_) {
-    return Weight(!place || place->maps() ? file_->map() : file_->read_in_place_of_map(),
-                  file_scales_);
+    return made_from(!place || place->maps() ? file_->map() : file_->read_in_place_of_map());
   }
   const Weight source = parent_->values();
   Weight made = step_(source);
@@ -62,7 +50,7 @@ Weight LazyWeight::values() const {
 
 Weight LazyWeight::made_from(const at::Tensor& root_codes) const {
   if (parent_) return step_(parent_->made_from(root_codes));
-  return Weight(root_codes, memory_ ? memory_->scales() : file_scales_);
+  return {root_codes, memory_ ? memory_->scales() : file_scales_, form_.layout()};
 }
 
 std::optional<Weight> LazyWeight::kept() const {
@@ -93,7 +81,7 @@ void LazyWeight::set_residence(std::shared_ptr<Residence> residence) {
 LazyWeight::Pointer LazyWeight::quantized(Quantization target) {
   if (form_.format() == target.format && form_.scaling() == target.scaling)
     return shared_from_this();
-  Weight form = outline(form_.shape(), target.format, target.scaling);
+  Weight form = outline(form_.layout().as(target.format), target.scaling);
   if (!root().file_) {
     return std::make_shared<LazyWeight>(device().is_meta() ? form : quantize(values(), target));
   }
@@ -101,6 +89,12 @@ LazyWeight::Pointer LazyWeight::quantized(Quantization target) {
   return std::make_shared<LazyWeight>(
       shared_from_this(), std::move(form),
       [target](const Weight& source) { return quantize(source, target); });
+}
+
+LazyWeight::Pointer LazyWeight::narrowed(Quantization target) {
+  const bool narrower =
+      c10::elementSize(traits(target.format).code_type) < form_.codes().itemsize();
+  return narrower ? quantized(target) : shared_from_this();
 }
 
 LazyWeight::Pointer LazyWeight::to(at::Device device) {
@@ -114,7 +108,7 @@ LazyWeight::Pointer LazyWeight::to(at::Device device) {
 
 LazyWeight::Pointer LazyWeight::twin() const {
   Pointer copy = parent_ ? std::make_shared<LazyWeight>(parent_->twin(), form_, step_)
-                 : file_ ? std::make_shared<LazyWeight>(*file_, file_scales_)
+                 : file_ ? std::make_shared<LazyWeight>(*file_, file_scales_, form_.layout())
                          : std::make_shared<LazyWeight>(*memory_);
   copy->keep(kept());
   copy->set_residence(residence());

@@ -32,7 +32,7 @@ class LazyWeight : public std::enable_shared_from_this<LazyWeight> {
   using Step = std::function<Weight(const Weight&)>;
 
   explicit LazyWeight(Weight values);
-  LazyWeight(FileTensor codes, const at::Tensor& scales);
+  LazyWeight(FileTensor codes, const at::Tensor& scales, Layout layout);
   /// `form` describes what `step` makes.
   LazyWeight(Pointer parent, Weight form, Step step);
 
@@ -46,6 +46,7 @@ class LazyWeight : public std::enable_shared_from_this<LazyWeight> {
   /// A root's place in its file or in memory: one of the two.
   [[nodiscard]] const std::optional<FileTensor>& file() const { return file_; }
   [[nodiscard]] const std::optional<Weight>& memory() const { return memory_; }
+  [[nodiscard]] const at::Tensor& file_scales() const { return file_scales_; }
 
   /// The values for a layer's use, on `device()`. Unless it is placed, they are kept.
   [[nodiscard]] Weight for_use(bool backward = false) const;
@@ -64,6 +65,8 @@ class LazyWeight : public std::enable_shared_from_this<LazyWeight> {
 
   /// Lazy if it has a file behind it; otherwise done now, so that the source can be freed.
   [[nodiscard]] Pointer quantized(Quantization target);
+  /// The same, unless it takes no more room as it is.
+  [[nodiscard]] Pointer narrowed(Quantization target);
   /// Itself, or its values in that device's memory.
   [[nodiscard]] Pointer to(at::Device device);
   /// The same values from the same source, to be placed apart from this one.
@@ -81,8 +84,5 @@ class LazyWeight : public std::enable_shared_from_this<LazyWeight> {
   mutable std::optional<Weight> kept_;
   std::shared_ptr<Residence> residence_;
 };
-
-/// A weight with no values, on the meta device.
-Weight outline(at::IntArrayRef shape, Format format, Scaling scaling);
 
 }  // namespace flyweight

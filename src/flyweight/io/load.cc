@@ -1,136 +1,149 @@
 #include "flyweight/io/load.h"
 
 #include <algorithm>
-#include <array>
 #include <cstring>
 
+#include "flyweight/io/folders.h"
 #include "flyweight/io/text.h"
 
 namespace flyweight {
 namespace {
 
-/// Levels that files put before a model's own names.
-constexpr std::array<std::string_view, 4> kFilePrefixes{"", "model.diffusion_model.",
-                                                        "diffusion_model.", "text_model."};
-
-/// Constants that older library versions saved, and that models now compute.
-constexpr std::array<std::string_view, 2> kHarmlessSuffixes{"position_ids", "logit_scale"};
-
-std::set<std::string> names_of(const std::vector<ParameterInfo>& parameters) {
-  std::set<std::string> names;
-  for (const ParameterInfo& parameter : parameters) names.insert(parameter.name);
-  return names;
+bool same_bytes(const at::Tensor& a, const at::Tensor& b) {
+  if (!a.defined() || !b.defined()) return a.defined() == b.defined();
+  const bool same =
+      a.scalar_type() == b.scalar_type() && a.sizes() == b.sizes() &&
+      (a.numel() == 0 || std::memcmp(a.const_data_ptr(), b.const_data_ptr(), a.nbytes()) == 0);
+  release_pages(a);
+  release_pages(b);
+  return same;
 }
 
-bool same_bytes(const Checkpoint& checkpoint, const std::string& a, const std::string& b) {
-  if (a.empty() || b.empty()) return a == b;
-  const at::Tensor left = checkpoint.map(a);
-  const at::Tensor right = checkpoint.map(b);
-  const bool same = left.scalar_type() == right.scalar_type() && left.sizes() == right.sizes() &&
-                    (left.numel() == 0 || std::memcmp(left.const_data_ptr(), right.const_data_ptr(),
-                                                      left.nbytes()) == 0);
-  release_pages(left);
-  release_pages(right);
-  return same;
+bool same_values(const Weight& a, const Weight& b) {
+  return a.format() == b.format() && a.layout().rotation == b.layout().rotation &&
+         same_bytes(a.scales(), b.scales()) && same_bytes(a.codes(), b.codes());
+}
+
+LazyWeight::Pointer read_now(const LazyWeight::Pointer& weight) {
+  if (!weight->file()) return weight;
+  return std::make_shared<LazyWeight>(weight->made_from(weight->file()->read()));
 }
 
 }  // namespace
 
+std::string ModelLoader::Match::place() const {
+  const std::string file = component->file().checkpoint().path().string();
+  return component->prefix().empty() ? file : file + " (under " + component->prefix() + ")";
+}
+
 ModelLoader::ModelLoader(const std::filesystem::path& path, std::vector<ParameterInfo> parameters,
                          LoadOptions options)
-    : parameters_(std::move(parameters)),
-      options_(std::move(options)),
-      file_(path, names_of(parameters_)) {
-  find_sources();
-  const std::set<std::string> used(sources_.begin(), sources_.end());
-  for (const auto& [name, entry] : file_.entries()) {
-    const auto ends = [&name = name](std::string_view suffix) { return name.ends_with(suffix); };
-    if (used.contains(name) || std::ranges::any_of(kHarmlessSuffixes, ends)) continue;
-    unused_.push_back(name);
-  }
-  share_tied_sources();
-  check_sources();
+    : parameters_(std::move(parameters)), options_(std::move(options)), match_(best_match(path)) {
+  TORCH_CHECK_VALUE(
+      match_.missing.empty(), match_.place(), " is missing ", match_.missing.size(),
+      " of the model's ", parameters_.size(), " tensors: ", some_of(match_.missing), ".",
+      match_.unused.empty() ? "" : " It has others instead: " + some_of(match_.unused) + ".");
+  TORCH_CHECK_VALUE(match_.misshapen.empty(), match_.place(),
+                    " is for a model of another size: ", some_of(match_.misshapen), ".");
+  find_owners();
 }
 
-/// Takes the pair of prefixes under which the most names are found.
-void ModelLoader::find_sources() {
-  std::ptrdiff_t fewest_missing = PTRDIFF_MAX;
-  for (const std::string& model_prefix : {std::string(), options_.model_prefix}) {
-    for (const std::string_view file_prefix : kFilePrefixes) {
-      std::vector<std::string> sources;
-      for (const ParameterInfo& parameter : parameters_) {
-        const std::string name =
-            std::string(file_prefix) +
-            without_prefix(parameter.name, model_prefix).value_or(parameter.name);
-        sources.push_back(file_.entries().contains(name) ? name : "");
-      }
-      if (const auto missing = std::ranges::count(sources, ""); missing < fewest_missing) {
-        fewest_missing = missing;
-        sources_ = std::move(sources);
-      }
-    }
+ModelLoader::Match ModelLoader::match(std::shared_ptr<const FileComponent> component,
+                                      const std::string& model_prefix) const {
+  Match result{std::move(component)};
+  std::map<std::int64_t, TensorSource> tied;
+  for (const ParameterInfo& parameter : parameters_) {
+    const auto source = result.component->find(
+        without_prefix(parameter.name, model_prefix).value_or(parameter.name));
+    result.sources.push_back(source.value_or(TensorSource()));
+    if (source) tied.emplace(parameter.identity, *source);
   }
-}
-
-void ModelLoader::share_tied_sources() {
-  std::map<std::int64_t, std::string> first_source;
-  for (std::size_t i = 0; i < sources_.size(); ++i) {
-    if (!sources_[i].empty()) first_source.emplace(parameters_[i].identity, sources_[i]);
-  }
-  for (std::size_t i = 0; i < sources_.size(); ++i) {
-    const auto found = first_source.find(parameters_[i].identity);
-    if (found == first_source.end() || found->second == sources_[i]) continue;
-    const std::string& first = found->second;
-    if (sources_[i].empty() || (same_bytes(file_.checkpoint(), first, sources_[i]) &&
-                                same_bytes(file_.checkpoint(), file_.entries().at(first).scale,
-                                           file_.entries().at(sources_[i]).scale))) {
-      sources_[i] = first;
-    }
-  }
-}
-
-void ModelLoader::check_sources() const {
-  const std::string file = file_.checkpoint().path().string();
-  std::vector<std::string> missing;
-  std::vector<std::string> misshapen;
-  for (std::size_t i = 0; i < sources_.size(); ++i) {
+  for (std::size_t i = 0; i < parameters_.size(); ++i) {
     const ParameterInfo& parameter = parameters_[i];
-    if (sources_[i].empty()) {
-      missing.push_back(parameter.name);
-    } else if (const auto& shape = file_.record(sources_[i]).shape; shape != parameter.shape) {
-      misshapen.push_back(c10::str(parameter.name, " is ", at::IntArrayRef(shape),
-                                   " in the file and ", at::IntArrayRef(parameter.shape),
-                                   " in the model"));
+    TensorSource& source = result.sources[i];
+    if (source.runs.empty()) source = tied[parameter.identity];
+    if (source.runs.empty()) {
+      result.missing.push_back(parameter.name);
+    } else if (!source.fits(parameter.shape)) {
+      result.misshapen.push_back(c10::str(parameter.name, " is ", at::IntArrayRef(source.shape),
+                                          " in the file and ", at::IntArrayRef(parameter.shape),
+                                          " in the model"));
     }
   }
-  TORCH_CHECK_VALUE(missing.empty(), file, " is missing ", missing.size(), " of the model's ",
-                    sources_.size(), " tensors: ", some_of(missing), ".",
-                    unused_.empty() ? "" : " It has others instead: " + some_of(unused_) + ".");
-  TORCH_CHECK_VALUE(misshapen.empty(), file,
-                    " is for a model of another size: ", some_of(misshapen), ".");
+  result.unused = result.component->unused(result.sources);
+  return result;
+}
+
+ModelLoader::Match ModelLoader::best_match(const std::filesystem::path& path) const {
+  std::set<std::string> names;
+  for (const ParameterInfo& parameter : parameters_) names.insert(parameter.name);
+  std::vector<Match> matches;
+  std::exception_ptr failure;  // a pipeline's other models may be absent or unreadable
+  for (const std::filesystem::path& model : models_in(path)) {
+    try {
+      for (const auto& component :
+           possible_components(std::make_shared<WeightFile>(model, names))) {
+        for (const std::string& model_prefix : std::set{std::string(), options_.model_prefix}) {
+          matches.push_back(match(component, model_prefix));
+        }
+      }
+    } catch (const c10::ValueError&) {
+      if (!failure) failure = std::current_exception();
+    }
+  }
+  const auto rank = [](const Match& m) { return std::pair(m.faults(), m.unused.size()); };
+  std::ranges::stable_sort(matches, {}, rank);
+  if (failure && (matches.empty() || matches.front().missing.size() * 2 > parameters_.size())) {
+    std::rethrow_exception(failure);
+  }
+  const Match& best = matches.front();
+  for (const Match& other : matches) {
+    const bool differs =
+        &other.component->file() != &best.component->file() || other.sources != best.sources;
+    TORCH_CHECK_VALUE(best.faults() != 0 || rank(other) != rank(best) || !differs,
+                      "This model fits both ", best.place(), " and ", other.place(),
+                      ". Give the one that you mean as a file or folder of its own.");
+  }
+  return best;
+}
+
+void ModelLoader::find_owners() {
+  std::map<std::int64_t, std::size_t> first_of;
+  for (std::size_t i = 0; i < parameters_.size(); ++i) {
+    const std::size_t first = first_of.emplace(parameters_[i].identity, i).first->second;
+    const auto values = [&](std::size_t of) {
+      return match_.component->weight(match_.sources[of], parameters_[of].shape)->values();
+    };
+    const bool shared = match_.sources[first] == match_.sources[i] ||
+                        (parameters_[i].floating && same_values(values(first), values(i)));
+    owners_.push_back(shared ? first : i);
+  }
 }
 
 LazyWeight::Pointer ModelLoader::weight(std::size_t parameter,
                                         std::optional<Quantization> format) const {
-  LazyWeight::Pointer stored = file_.lazy_weight(sources_.at(parameter));
-  if (!options_.mapped)
-    stored = std::make_shared<LazyWeight>(stored->made_from(stored->file()->read()));
-  const auto width = [](Format of) { return c10::elementSize(traits(of).code_type); };
-  return format && width(format->format) < width(stored->form().format())
-             ? stored->quantized(*format)
-             : stored;
+  LazyWeight::Pointer stored =
+      match_.component->weight(match_.sources.at(parameter), parameters_[parameter].shape);
+  if (!options_.mapped) stored = read_now(stored);
+  return format ? stored->narrowed(*format) : stored;
 }
 
 at::Tensor ModelLoader::tensor(std::size_t parameter, at::ScalarType type) const {
-  const std::string& name = sources_.at(parameter);
+  const TensorSource& source = match_.sources.at(parameter);
+  const at::IntArrayRef shape = parameters_[parameter].shape;
   if (parameters_[parameter].floating) {
-    const Weight stored = file_.lazy_weight(name)->made_from(file_.checkpoint().read(name));
+    const Weight stored = read_now(match_.component->weight(source, shape))->values();
     return stored.is_plain(type) ? stored.codes() : stored.decode(type);
   }
-  const std::string& scale = file_.entries().at(name).scale;
-  TORCH_CHECK_VALUE(scale.empty(), "In ", file_.checkpoint().path().string(), ", ", scale,
-                    " is unused: the model holds ", name, " as ", type, ".");
-  return file_.checkpoint().read(name).to(type);
+  const WeightFile& file = match_.component->file();
+  const std::string& name = source.runs.front().name;
+  const WeightFile::Entry& entry = file.entries().at(name);
+  TORCH_CHECK_VALUE(entry.scale.empty(), "In ", file.checkpoint().path().string(), ", ",
+                    entry.scale, " is unused: the model holds ", name, " as ", type, ".");
+  TORCH_CHECK_VALUE(source.runs.size() == 1 && file.record(name).shape == source.shape, "In ",
+                    file.checkpoint().path().string(), ", ", name,
+                    " is a weight, and the model holds it as ", type, ".");
+  return file.checkpoint().read(entry.codes).to(type).view(shape);
 }
 
 }  // namespace flyweight

@@ -1,7 +1,6 @@
 #pragma once
 
-#include "flyweight/io/weight_file.h"
-#include "flyweight/quant/parameter.h"
+#include "flyweight/io/file_component.h"
 
 namespace flyweight {
 
@@ -15,15 +14,16 @@ struct LoadOptions {
 /// tensor, so a caller that changes its model afterwards never leaves it half loaded.
 class ModelLoader {
  public:
+  /// Of an all-in-one file or a pipeline's folder, it takes the model that fits.
   ModelLoader(const std::filesystem::path& path, std::vector<ParameterInfo> parameters,
               LoadOptions options);
 
-  /// The file's name for each parameter. Tied parameters have the same one, unless the file gives
-  /// them different values.
-  [[nodiscard]] const std::vector<std::string>& sources() const { return sources_; }
+  /// For each parameter, the first that has the same source. Tied parameters share one, unless
+  /// the file gives them different values.
+  [[nodiscard]] const std::vector<std::size_t>& owners() const { return owners_; }
 
-  /// The file's tensors that no parameter takes, apart from those that never affect a result.
-  [[nodiscard]] const std::vector<std::string>& unused() const { return unused_; }
+  /// The model's tensors in the file that no parameter takes.
+  [[nodiscard]] const std::vector<std::string>& unused() const { return match_.unused; }
 
   /// A floating-point parameter as the file stores it, or in `format` if that is narrower.
   [[nodiscard]] LazyWeight::Pointer weight(std::size_t parameter,
@@ -33,15 +33,24 @@ class ModelLoader {
   [[nodiscard]] at::Tensor tensor(std::size_t parameter, at::ScalarType type) const;
 
  private:
-  void find_sources();
-  void share_tied_sources();
-  void check_sources() const;
+  struct Match {
+    std::shared_ptr<const FileComponent> component;
+    std::vector<TensorSource> sources = {};  ///< for each parameter; no runs if it is missing
+    std::vector<std::string> missing = {}, misshapen = {}, unused = {};
+
+    [[nodiscard]] std::size_t faults() const { return missing.size() + misshapen.size(); }
+    [[nodiscard]] std::string place() const;
+  };
+
+  [[nodiscard]] Match match(std::shared_ptr<const FileComponent> component,
+                            const std::string& model_prefix) const;
+  [[nodiscard]] Match best_match(const std::filesystem::path& path) const;
+  void find_owners();
 
   std::vector<ParameterInfo> parameters_;
   LoadOptions options_;
-  WeightFile file_;
-  std::vector<std::string> sources_;
-  std::vector<std::string> unused_;
+  Match match_;
+  std::vector<std::size_t> owners_;
 };
 
 }  // namespace flyweight

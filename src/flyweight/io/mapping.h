@@ -29,23 +29,34 @@ class Mapping {
   void* data_ = nullptr;
 };
 
-/// A tensor that lies in a file.
-struct FileTensor {
+struct FileRange {
   std::shared_ptr<Mapping> mapping;
   std::int64_t offset = 0;
+  std::int64_t bytes = 0;
+};
+
+/// A tensor that lies in a file: in one range, unless it joins several tensors of the file.
+struct FileTensor {
+  std::vector<FileRange> ranges;
   at::ScalarType type = at::kByte;
   std::vector<std::int64_t> shape;
 
   [[nodiscard]] std::int64_t bytes() const;
 
-  /// In memory of its own, read in one request.
+  /// Of a tensor that has one range.
+  [[nodiscard]] FileTensor rows(std::int64_t first, std::int64_t count) const;
+
+  /// Throws if its file has been written to since it was opened.
+  void require_unchanged() const;
+
+  /// In memory of its own, read in one request a range.
   [[nodiscard]] at::Tensor read() const;
 
   /// The same, but as far into a cache line as `map` and `stream` put it. The last bits of torch's
   /// products depend on that.
   [[nodiscard]] at::Tensor read_in_place_of_map() const;
 
-  /// A view of the file, which a write would crash on; or a copy, if the data is not aligned.
+  /// A view of the file, which a write would crash on; or a copy, if it is unaligned or in pieces.
   [[nodiscard]] at::Tensor map() const;
 
   /// The size of the buffer that `stream` needs.

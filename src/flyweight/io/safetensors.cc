@@ -8,6 +8,7 @@
 #include <cstring>
 
 #include "flyweight/io/json.h"
+#include "flyweight/io/text.h"
 
 namespace flyweight {
 namespace {
@@ -15,7 +16,6 @@ namespace {
 static_assert(std::endian::native == std::endian::little, "safetensors data is little-endian");
 
 constexpr std::int64_t kLengthBytes = 8;
-constexpr std::uint64_t kMostHeaderBytes = 100'000'000;
 constexpr std::string_view kMetadataKey = "__metadata__";
 
 struct ElementType {
@@ -54,15 +54,18 @@ std::optional<std::string_view> recognise(std::string_view start) {
   if (start.starts_with("version https://git-lfs")) {
     return "a Git LFS pointer, not the weights. Run `git lfs pull`, or download the file itself";
   }
-  if (start.starts_with("GGUF")) return "a GGUF file, which Flyweight does not read";
-  if (start.starts_with("PK\x03\x04") || start.starts_with("\x80\x02\x8a") ||
-      start.starts_with("\x80\x02}") ||
-      start.starts_with("\x80\x02"
-                        "c")) {
-    return "a zip archive or a PyTorch pickle, which can run code. Convert it to safetensors";
+  const bool is_pickle = start[0] == '\x80' && start[1] >= 2 && start[1] <= 5;
+  if (is_pickle || start.starts_with("PK\x03\x04")) {
+    return "a zip archive or a PyTorch pickle, which can run code. Download the model's "
+           "safetensors file, or convert this one with a tool that you trust";
   }
-  if (start.starts_with("<!") || start.starts_with("<html")) {
+  const std::string text = lower_case(std::string(start));
+  if (text.find("<!doctype") != std::string::npos || text.find("<html") != std::string::npos ||
+      text.starts_with("<?xml")) {
     return "a web page. The download probably failed or needed a login";
+  }
+  if (is_utf8(start) && printable(start.substr(0, kLengthBytes)) == start.substr(0, kLengthBytes)) {
+    return "text, not a safetensors or GGUF file. If it was downloaded, it may be an error message";
   }
   return std::nullopt;
 }
@@ -73,7 +76,7 @@ std::int64_t read_header_length(const InputFile& file) {
   TORCH_CHECK_VALUE(size > 0, name, " is empty. Its download probably failed.");
   TORCH_CHECK_VALUE(size >= kLengthBytes, name, " is truncated: it has ", size,
                     " bytes, and a safetensors file has at least ", kLengthBytes, ".");
-  const std::string start = file.read_text(0, std::min<std::int64_t>(size, 32));
+  const std::string start = file.read_text(0, std::min<std::int64_t>(size, 256));
   std::uint64_t length = 0;
   std::memcpy(&length, start.data(), sizeof(length));
   if (length <= kMostHeaderBytes && std::cmp_less_equal(length + kLengthBytes, size)) {
@@ -106,6 +109,8 @@ TensorRecord read_record(const Json& entry, const std::string& what) {
   TORCH_CHECK_VALUE(type != kTypes.end(), what, " has the unknown type ", record.type_name, ".");
   record.type = type->type;
   record.shape = read_counts(entry.at("shape"), what);
+  TORCH_CHECK_VALUE(record.shape.size() <= kMostRank, what, " has ", record.shape.size(),
+                    " dimensions, and the limit is ", kMostRank, ".");
   const std::vector<std::int64_t> range = read_counts(entry.at("data_offsets"), what);
   TORCH_CHECK_VALUE(range.size() == 2 && range[0] <= range[1], what, " has the invalid byte range ",
                     at::IntArrayRef(range), ".");
@@ -126,34 +131,30 @@ TensorRecord read_record(const Json& entry, const std::string& what) {
 }
 
 /// Checks that the tensors tile the data, and makes their offsets absolute.
-void place_records(SafetensorsHeader& header, const InputFile& file, std::int64_t data_start) {
-  std::vector<decltype(header.tensors)::pointer> order;
-  order.reserve(header.tensors.size());
-  for (auto& entry : header.tensors) order.push_back(&entry);
-  std::ranges::sort(order, {}, [](const auto* entry) {
-    return std::pair(entry->second.offset, entry->second.bytes);
-  });
+void place_records(FileHeader& header, const InputFile& file, std::int64_t data_start) {
   std::int64_t end = 0;
-  for (const auto* entry : order) {
-    TORCH_CHECK_VALUE(entry->second.offset == end, file.path().string(),
-                      " is damaged: ", entry->first, " starts at byte ", entry->second.offset,
+  for (const auto& [name, record] : in_file_order(header)) {
+    TORCH_CHECK_VALUE(record->offset == end, file.path().string(), " is damaged: ", name,
+                      " starts at byte ", record->offset,
                       " of the data, but the tensor before it ends at ", end, ".");
-    end += entry->second.bytes;
+    end += record->bytes;
   }
   TORCH_CHECK_VALUE(end <= file.size_bytes() - data_start, file.path().string(),
                     " is truncated: it has ", file.size_bytes(), " bytes of ",
                     static_cast<std::uint64_t>(end) + data_start, ". Download it again.");
-  for (auto* entry : order) entry->second.offset += data_start;
+  for (auto& [name, record] : header.tensors) record.offset += data_start;
 }
 
 }  // namespace
 
-SafetensorsHeader read_safetensors_header(const InputFile& file) {
+FileHeader read_safetensors_header(const InputFile& file) {
   const std::string name = file.path().string();
   const std::int64_t length = read_header_length(file);
-  SafetensorsHeader header;
+  FileHeader header;
   read_json(file.read_text(kLengthBytes, length), "The safetensors header of " + name,
             [&](const Json& json) {
+              TORCH_CHECK_VALUE(json.size() <= kMostTensors, name, " declares ", json.size(),
+                                " tensors, and the limit is ", kMostTensors, ".");
               for (const auto& [key, entry] : json.get_ref<const Json::object_t&>()) {
                 if (key != kMetadataKey) {
                   header.tensors[key] = read_record(entry, c10::str("In ", name, ", ", key));
@@ -201,20 +202,23 @@ SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& path,
   for (auto& [name, record] : unwritten_) record.offset += std::ssize(text);
 }
 
-void SafetensorsWriter::write(const std::string& name, const at::Tensor& tensor) {
-  const auto node = unwritten_.extract(name);
-  TORCH_CHECK(node && node.mapped().type == tensor.scalar_type() &&
-                  tensor.sizes().equals(node.mapped().shape),
-              name, " is not the tensor that was declared.");
-  TORCH_CHECK_VALUE(!tensor.is_meta(), name,
+void SafetensorsWriter::append(const std::string& name, const at::Tensor& elements) {
+  TensorRecord& left = unwritten_.at(name);
+  const auto bytes = static_cast<std::int64_t>(elements.nbytes());
+  TORCH_CHECK(left.type == elements.scalar_type() && bytes <= left.bytes, name,
+              " is not the tensor that was declared.");
+  TORCH_CHECK_VALUE(!elements.is_meta(), name,
                     " has no values yet. Load the model before saving it.");
-  const at::Tensor data = tensor.cpu().resolve_conj().resolve_neg().contiguous();
-  file_.write(node.mapped().offset,
-              {static_cast<const std::byte*>(data.const_data_ptr()), data.nbytes()});
+  const at::Tensor data = elements.cpu().resolve_conj().resolve_neg().contiguous();
+  file_.write(left.offset, {static_cast<const std::byte*>(data.const_data_ptr()), data.nbytes()});
+  left.offset += bytes;
+  left.bytes -= bytes;
 }
 
 void SafetensorsWriter::commit() {
-  TORCH_CHECK(unwritten_.empty(), unwritten_.begin()->first, " was declared but not written.");
+  for (const auto& [name, left] : unwritten_) {
+    TORCH_CHECK(left.bytes == 0, name, " was declared but not written.");
+  }
   file_.commit();
 }
 

@@ -1,17 +1,54 @@
 #include "flyweight/io/text.h"
 
+#include <utf8proc.h>
+
 #include <algorithm>
 #include <array>
 #include <iomanip>
 #include <sstream>
 
 namespace flyweight {
+namespace {
+
+/// Removes one character from the front. It is negative if the bytes there are not UTF-8.
+std::pair<std::int32_t, std::string_view> take_character(std::string_view& text) {
+  std::int32_t character = -1;
+  const auto bytes = utf8proc_iterate(reinterpret_cast<const std::uint8_t*>(text.data()),
+                                      std::ssize(text), &character);
+  const std::string_view taken = text.substr(0, bytes > 0 ? bytes : 1);
+  text.remove_prefix(taken.size());
+  return {character, taken};
+}
+
+}  // namespace
 
 std::string lower_case(std::string text) {
   for (char& c : text) {
     if (c >= 'A' && c <= 'Z') c = static_cast<char>(c - 'A' + 'a');
   }
   return text;
+}
+
+bool is_utf8(std::string_view text) {
+  while (!text.empty()) {
+    if (take_character(text).first < 0) return false;
+  }
+  return true;
+}
+
+std::string printable(std::string_view text) {
+  std::string result;
+  while (!text.empty()) {
+    const auto [character, bytes] = take_character(text);
+    const bool is_control = character < 0 || utf8proc_category(character) == UTF8PROC_CATEGORY_CC;
+    result += is_control && character != '\n' ? "?" : bytes;
+  }
+  return result;
+}
+
+std::pair<std::string, std::string> split_last(const std::string& name) {
+  const std::size_t start = name.rfind('.') + 1;  // 0 if there is no dot
+  return {name.substr(0, start), name.substr(start)};
 }
 
 std::string some_of(std::span<const std::string> names) {

@@ -12,6 +12,14 @@ namespace flyweight {
 /// ASCII letters only.
 std::string lower_case(std::string text);
 
+bool is_utf8(std::string_view text);
+
+/// Text from a file, with the control codes that a terminal would obey replaced. Line breaks stay.
+std::string printable(std::string_view text);
+
+/// "a.b.weight" is {"a.b.", "weight"}.
+std::pair<std::string, std::string> split_last(const std::string& name);
+
 /// "a, b, c and 7 more".
 std::string some_of(std::span<const std::string> names);
 

@@ -17,8 +17,9 @@ class WeightFile {
                       const std::set<std::string>& own_names = {});
 
   struct Entry {
-    std::string scale;                    ///< its scale's name, or empty
-    std::vector<std::string> companions;  ///< scales and markers, used or not
+    std::string codes;                          ///< the name of the tensor that holds them
+    std::string scale = {};                     ///< its scale's name, or empty
+    std::optional<Weight> form = std::nullopt;  ///< an outline, unless the tensor is no weight
   };
 
   [[nodiscard]] const Checkpoint& checkpoint() const { return checkpoint_; }
@@ -26,13 +27,15 @@ class WeightFile {
   /// Every tensor that is not a scale or a marker.
   [[nodiscard]] const std::map<std::string, Entry>& entries() const { return entries_; }
 
+  /// Of an entry's codes.
   [[nodiscard]] const TensorRecord& record(const std::string& name) const {
-    return checkpoint_.records().at(name);
+    return checkpoint_.records().at(entries_.at(name).codes);
   }
 
-  /// How a weight is stored, or nullopt for a tensor that is no weight.
-  [[nodiscard]] std::optional<Quantization> storage(const std::string& name) const;
+  /// Of an entry's values.
+  [[nodiscard]] std::vector<std::int64_t> shape(const std::string& name) const;
 
+  /// Throws for a tensor that is no weight.
   [[nodiscard]] LazyWeight::Pointer lazy_weight(const std::string& name) const;
   [[nodiscard]] Weight weight(const std::string& name) const { return lazy_weight(name)->values(); }
 
@@ -40,17 +43,5 @@ class WeightFile {
   Checkpoint checkpoint_;
   std::map<std::string, Entry> entries_;
 };
-
-/// The tensors that hold one weight in ComfyUI's layout: codes, scale and marker.
-std::vector<TensorDeclaration> declare_weight(const std::string& name, at::IntArrayRef shape,
-                                              Quantization storage);
-
-/// Writes what `declare_weight` declared.
-void write_weight(SafetensorsWriter& writer, const std::string& name, const Weight& weight);
-
-/// Writes `weights` in ComfyUI's layout, and `tensors` as they are.
-void save_weights(const std::filesystem::path& path,
-                  const std::map<std::string, LazyWeight::Pointer>& weights,
-                  const std::map<std::string, at::Tensor>& tensors, const Metadata& metadata);
 
 }  // namespace flyweight

@@ -3,12 +3,14 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "flyweight/kernels/encoding.h"
+
 namespace flyweight::kernels {
 
-/// How one element is stored. E4M3 is the "fn" variant: no infinity, largest value 448.
-enum class Encoding : std::uint8_t { kF32, kF16, kBF16, kE4M3, kE5M2, kInt8 };
+constexpr std::int64_t kLeastTileColumns = 16;
+constexpr std::int64_t kMostRotation = 256;
 
-/// A borrowed row-major matrix whose element (r, c) is `scale(r)` times the stored code.
+/// A borrowed row-major matrix whose values are its codes times their scales, and then rotated.
 /// The data need not be aligned.
 template <class Byte>
 struct BasicMatrix {
@@ -18,15 +20,29 @@ struct BasicMatrix {
   std::int64_t columns = 0;
   std::int64_t row_stride_bytes = 0;
   const float* scales = nullptr;  ///< null means 1
-  std::int64_t scale_stride = 0;  ///< 0 for one scale, 1 for a scale per row
+  std::int64_t scale_stride = 0;  ///< from row to row, or from tile to tile downwards
+  /// If not 0, each tile of this size has a scale. The columns are a multiple of kLeastTileColumns.
+  std::int32_t tile_rows = 0, tile_columns = 0;
+  /// Each run of this many values is multiplied by the regular Hadamard matrix, which is its own
+  /// inverse. A power of four.
+  std::int32_t rotation = 1;
 
-  [[nodiscard]] Byte* row(std::int64_t r) const { return data + r * row_stride_bytes; }
+  [[nodiscard]] constexpr Byte* row(std::int64_t r) const { return data + r * row_stride_bytes; }
 
-  [[nodiscard]] float scale(std::int64_t r) const {
-    return scales == nullptr ? 1.0F : scales[r * scale_stride];
+  [[nodiscard]] constexpr float scale(std::int64_t r, std::int64_t column = 0) const {
+    if (scales == nullptr) return 1;
+    if (tile_columns == 0) return scales[r * scale_stride];
+    return scales[static_cast<std::int32_t>(r) / tile_rows * scale_stride +
+                  static_cast<std::int32_t>(column) / tile_columns];
   }
 
-  [[nodiscard]] BasicMatrix slice(std::int64_t first_row, std::int64_t count) const {
+  /// Whether a value takes more than its own code and its row's scale. Kernels never write these.
+  [[nodiscard]] constexpr bool is_packed() const {
+    return has_blocks(encoding) || tile_columns != 0 || rotation != 1;
+  }
+
+  /// Not for tiles.
+  [[nodiscard]] constexpr BasicMatrix slice(std::int64_t first_row, std::int64_t count) const {
     BasicMatrix part = *this;
     part.data = row(first_row);
     part.rows = count;
@@ -34,8 +50,9 @@ struct BasicMatrix {
     return part;
   }
 
-  [[nodiscard]] BasicMatrix<const Byte> view() const {
-    return {data, encoding, rows, columns, row_stride_bytes, scales, scale_stride};
+  [[nodiscard]] constexpr BasicMatrix<const Byte> view() const {
+    return {data,   encoding,     rows,      columns,      row_stride_bytes,
+            scales, scale_stride, tile_rows, tile_columns, rotation};
   }
 };
 

@@ -133,7 +133,7 @@ class PlannedResidence : public Residence {
       staged_from_ = weight.weak_from_this();
       seat_.streamer->set_source(seat_.item, source_in_memory(kept.codes()));
     }
-    return Weight(seat_.streamer->fetch(seat_.item, backward), kept.scales());
+    return kept.with_codes(seat_.streamer->fetch(seat_.item, backward));
   }
 
   /// Arranges for kept values to be let go of when their component gives way.

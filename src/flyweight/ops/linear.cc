@@ -62,11 +62,10 @@ at::Tensor linear_with_kernel(const at::Tensor& input, const Recipe& weight,
   at::DimVector shape(input.sizes());
   shape.back() = weight.shape[0];
   at::Tensor output = kernel_output(shape, input.scalar_type());
-  kernels::linear(
-      {as_matrix(tokens).view(), as_matrix(weight.base.codes(), weight.base.scales()).view(),
-       wide_bias.defined() ? wide_bias.const_data_ptr<float>() : nullptr, low_rank,
-       as_matrix(as_tokens(output))},
-      torch_threads());
+  kernels::linear({as_matrix(tokens).view(), as_matrix(weight.base).view(),
+                   wide_bias.defined() ? wide_bias.const_data_ptr<float>() : nullptr, low_rank,
+                   as_matrix(as_tokens(output))},
+                  torch_threads());
   for (const Recipe::Step& step : weight.steps) {
     if (!kernel_can_fuse(step.edit->patch)) add_product(output, input, step);
   }
@@ -81,7 +80,9 @@ std::optional<std::string_view> cpu_kernel_obstacle(const Weight& weight, at::Sc
   if (input_type != at::kFloat && input_type != at::kBFloat16 && input_type != at::kHalf) {
     return "the input is not f32, bf16 or f16";
   }
-  if (!kernels_can_read(weight.codes())) return "the weight is not on the CPU, or is f64";
+  if (!weight.has_whole_rows()) return "the weight's blocks straddle its rows";
+  if (!kernels_can_read(weight))
+    return "the weight is not on the CPU, is f64, or is rotated in groups over 256";
   // Such a layer gives PyTorch's own bits, with or without an adapter at strength zero.
   if (weight.is_plain(input_type)) return "the weight is stored in the input's type";
   return std::nullopt;

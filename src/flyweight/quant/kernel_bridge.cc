@@ -38,14 +38,33 @@ bool kernels_can_read(const at::Tensor& tensor) {
   return tensor.is_cpu() && encoding_of(tensor).has_value();
 }
 
-kernels::MutableMatrix as_matrix(const at::Tensor& codes, const at::Tensor& scales) {
+bool kernels_can_decode(const Weight& weight) {
+  return weight.device().is_cpu() && traits(weight.format()).encoding &&
+         weight.layout().rotation <= kernels::kMostRotation;
+}
+
+kernels::MutableMatrix as_matrix(const at::Tensor& tensor) {
+  return {static_cast<std::byte*>(tensor.data_ptr()), encoding_of(tensor).value(),
+          row_count(tensor.sizes()), column_count(tensor.sizes()),
+          tensor.dim() == 0 ? 0 : tensor.stride(0) * tensor.element_size()};
+}
+
+kernels::MutableMatrix as_matrix(const Weight& weight) {
+  const at::Tensor& codes = weight.codes();
+  const at::Tensor& scales = weight.scales();
+  const kernels::Encoding encoding = traits(weight.format()).encoding.value();
+  const kernels::BlockSize block = kernels::block_size(encoding);
+  const std::int64_t row_bytes = column_count(codes.sizes()) * codes.element_size();
   return {static_cast<std::byte*>(codes.data_ptr()),
-          encoding_of(codes).value(),
+          encoding,
           row_count(codes.sizes()),
-          column_count(codes.sizes()),
-          codes.dim() == 0 ? 0 : codes.stride(0) * codes.element_size(),
+          row_bytes / block.bytes * block.values,
+          row_bytes,
           scales.defined() ? scales.const_data_ptr<float>() : nullptr,
-          scales.defined() && scales.dim() > 0 ? 1 : 0};
+          scales.defined() && scales.dim() > 0 ? column_count(scales.sizes()) : 0,
+          weight.layout().tile_rows,
+          weight.layout().tile_columns,
+          weight.layout().rotation};
 }
 
 at::Tensor kernel_output(at::IntArrayRef shape, at::ScalarType type) {

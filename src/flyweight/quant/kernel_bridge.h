@@ -2,10 +2,10 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <c10/util/accumulate.h>
 
 #include "flyweight/kernels/cpu/thread_pool.h"
 #include "flyweight/kernels/matrix.h"
+#include "flyweight/quant/weight.h"
 
 namespace flyweight {
 
@@ -14,9 +14,25 @@ kernels::ThreadPool torch_threads();
 /// Whether the CPU kernels can read this tensor's elements.
 bool kernels_can_read(const at::Tensor& tensor);
 
-/// A CPU tensor as [first dimension, the rest], where the rest is contiguous. `scales` is f32 with
-/// one value or one a row, or undefined. Both must outlive the result.
-kernels::MutableMatrix as_matrix(const at::Tensor& codes, const at::Tensor& scales = {});
+/// Whether they can read all of this weight's values, in order.
+bool kernels_can_decode(const Weight& weight);
+
+/// Whether they can read it row by row.
+inline bool kernels_can_read(const Weight& weight) {
+  return kernels_can_decode(weight) && weight.has_whole_rows();
+}
+
+/// The weight if they can, and else its values in f32.
+inline Weight readable(const Weight& weight) {
+  return kernels_can_read(weight) ? weight : Weight(weight.decode(at::kFloat));
+}
+
+/// A tensor as [first dimension, the rest], where the rest is contiguous. It must outlive the
+/// result.
+kernels::MutableMatrix as_matrix(const at::Tensor& tensor);
+
+/// If its blocks straddle rows, each block is a row.
+kernels::MutableMatrix as_matrix(const Weight& weight);
 
 /// An uninitialised CPU tensor for a kernel to fill.
 at::Tensor kernel_output(at::IntArrayRef shape, at::ScalarType type);
@@ -24,12 +40,5 @@ at::Tensor kernel_output(at::IntArrayRef shape, at::ScalarType type);
 /// The same for a weight. A large one returns to the system when it is freed, so that making and
 /// dropping weights cannot grow the heap past a budget.
 at::Tensor weight_storage(at::IntArrayRef shape, at::ScalarType type);
-
-/// Rows of a tensor seen as a matrix. A vector is a column; a scalar is one row.
-inline std::int64_t row_count(at::IntArrayRef shape) { return shape.empty() ? 1 : shape.front(); }
-
-inline std::int64_t column_count(at::IntArrayRef shape) {
-  return shape.empty() ? 1 : c10::multiply_integers(shape.slice(1));
-}
 
 }  // namespace flyweight

@@ -12,9 +12,15 @@ namespace {
 
 std::vector<kernels::RowExtent> measure_rows(const Weight& weight) {
   std::vector<kernels::RowExtent> extents(row_count(weight.shape()));
-  kernels::measure_rows(as_matrix(weight.codes(), weight.scales()).view(), extents.data(),
-                        torch_threads());
+  kernels::measure_rows(as_matrix(weight).view(), extents.data(), torch_threads());
   return extents;
+}
+
+bool is_int8(Format format) { return traits(format).code_type == at::kChar; }
+
+/// What the codes of `format` stand for.
+Weight in_basis_of(Format format, const Weight& source) {
+  return source.rotated(source.layout().as(format).rotation);
 }
 
 /// `peaks` and `has_nan` have a value for each row.
@@ -25,7 +31,7 @@ at::Tensor scales_from_peaks(at::Tensor peaks, at::Tensor has_nan, Quantization 
   }
   at::Tensor scales = scales_for_peaks(peaks, target.format);
   // INT8 has no code for NaN, and a damaged weight must not come out looking sound.
-  if (target.format == Format::kInt8) scales.masked_fill_(has_nan, NAN);
+  if (is_int8(target.format)) scales.masked_fill_(has_nan, NAN);
   return scales;
 }
 
@@ -35,8 +41,16 @@ Quantization::Quantization(Format format, std::optional<Scaling> scaling)
     : format(format), scaling(scaling.value_or(traits(format).default_scaling)) {
   TORCH_CHECK_VALUE(traits(format).quantized() || this->scaling == Scaling::kNone,
                     traits(format).name, " takes no scale. Only 8-bit formats do.");
-  TORCH_CHECK_VALUE(format != Format::kInt8 || this->scaling != Scaling::kNone,
+  TORCH_CHECK_VALUE(!is_int8(format) || this->scaling != Scaling::kNone,
                     "int8 needs a scale. Use row or tensor.");
+}
+
+Quantization writable_storage(const Weight& weight) {
+  const FormatTraits& format = traits(weight.format());
+  if (format.has_blocks()) return Quantization(Format::kInt8);
+  if (!format.quantized()) return Quantization(format.format);
+  return Quantization(format.format,
+                      weight.scaling() == Scaling::kTile ? Scaling::kRow : weight.scaling());
 }
 
 Weight quantize(const Weight& source, Quantization target) {
@@ -46,13 +60,43 @@ Weight quantize(const Weight& source, Quantization target) {
 
 at::Tensor choose_scales(const Weight& source, Quantization target) {
   if (target.scaling == Scaling::kNone) return {};
-  if (!kernels_can_read(source.codes())) return choose_scales_with_aten(source, target);
-  const std::vector<kernels::RowExtent> extents = measure_rows(source);
+  const Weight values = in_basis_of(target.format, source);
+  if (!kernels_can_read(values)) return choose_scales_with_aten(source, target);
+  const std::vector<kernels::RowExtent> extents = measure_rows(values);
   const at::Tensor peaks = kernel_output({std::ssize(extents)}, at::kFloat);
   const at::Tensor has_nan = kernel_output(peaks.sizes(), at::kBool);
   std::ranges::transform(extents, peaks.data_ptr<float>(), &kernels::RowExtent::finite_peak);
   std::ranges::transform(extents, has_nan.data_ptr<bool>(), &kernels::RowExtent::has_nan);
   return scales_from_peaks(peaks, has_nan, target);
+}
+
+at::Tensor finite_peak(const Weight& source, Format format) {
+  float peak = 0;
+  for (const kernels::RowExtent& row : measure_rows(readable(in_basis_of(format, source)))) {
+    peak = std::max(peak, row.finite_peak);
+  }
+  return kernel_output({1}, at::kFloat).fill_(peak);
+}
+
+double RoundingError::relative() const {
+  return error_energy == 0 ? 0 : std::sqrt(error_energy / source_energy);
+}
+
+RoundingError& RoundingError::operator+=(const RoundingError& other) {
+  source_energy += other.source_energy;
+  error_energy += other.error_energy;
+  return *this;
+}
+
+RoundingError rounding_error(const Weight& source, const Weight& rounded) {
+  const Weight before = readable(source);
+  const Weight after = readable(rounded);
+  std::vector<kernels::RowDifference> rows(row_count(source.shape()));
+  kernels::compare_rows(as_matrix(before).view(), as_matrix(after).view(), rows.data(),
+                        torch_threads());
+  RoundingError error;
+  for (const kernels::RowDifference& row : rows) error += {row.energy, row.difference_energy};
+  return error;
 }
 
 at::Tensor scales_for_peaks(const at::Tensor& peaks, Format format) {
@@ -63,31 +107,32 @@ at::Tensor scales_for_peaks(const at::Tensor& peaks, Format format) {
 }
 
 bool is_finite(const Weight& weight) {
-  if (!kernels_can_read(weight.codes()))
-    return weight.decode(at::kDouble).isfinite().all().item<bool>();
+  if (!kernels_can_read(weight)) return weight.decode(at::kDouble).isfinite().all().item<bool>();
   return std::ranges::none_of(measure_rows(weight), [](const kernels::RowExtent& row) {
     return row.has_nan || row.has_infinity;
   });
 }
 
 Weight encode(const Weight& source, Format format, const at::Tensor& scales) {
-  if (!kernels_can_read(source.codes()) || !traits(format).encoding) {
+  const Weight values = in_basis_of(format, source);
+  if (!kernels_can_read(values) || !traits(format).encoding) {
     return encode_with_aten(source, format, scales);
   }
-  Weight result(weight_storage(source.shape(), traits(format).code_type), scales);
-  kernels::convert(as_matrix(source.codes(), source.scales()).view(),
-                   as_matrix(result.codes(), result.scales()), torch_threads(),
+  const Weight result(weight_storage(source.shape(), traits(format).code_type), scales);
+  kernels::convert(as_matrix(values).view(), as_matrix(result), torch_threads(),
                    kernels::Overflow::kSaturate);
-  return result;
+  return {result.codes(), result.scales(), source.layout().as(format)};
 }
 
 Weight store_like(const Weight& values, const Weight& like) {
   const Weight source = values.to(like.device());
   if (source.format() == like.format() && traits(like.format()).quantized()) {
-    return Weight(source.codes().clone(), source.scales());
+    return source.with_codes(source.codes().clone());
   }
-  if (!traits(like.format()).quantized()) return encode(source, like.format(), {});
-  if (!like.device().is_meta()) {
+  const Quantization storage = writable_storage(like);
+  if (!traits(storage.format).quantized()) return encode(source, storage.format, {});
+  if (!like.device().is_meta() && storage.format == like.format() &&
+      storage.scaling == like.scaling()) {
     // Values that were read from this weight come back as the same codes.
     Weight same_grid = encode(source, like.format(), like.scales());
     if (source.is_plain(source.codes().scalar_type()) &&
@@ -95,14 +140,15 @@ Weight store_like(const Weight& values, const Weight& like) {
       return same_grid;
     }
   }
-  const Scaling scaling = like.scaling() == Scaling::kNone ? Scaling::kTensor : like.scaling();
-  return quantize(source, Quantization(like.format(), scaling));
+  return quantize(source,
+                  storage.scaling == Scaling::kNone ? Quantization(storage.format) : storage);
 }
 
 at::Tensor choose_scales_with_aten(const Weight& source, Quantization target) {
   const std::int64_t rows = row_count(source.shape());
   const std::int64_t columns = column_count(source.shape());
-  const at::Tensor values = decode_with_aten(source, at::kFloat).view({rows, columns});
+  const at::Tensor values =
+      decode_with_aten(in_basis_of(target.format, source), at::kFloat).view({rows, columns});
   const at::Tensor has_nan = values.isnan().any(1);
   const at::Tensor peaks =
       columns == 0 ? values.new_zeros({rows}) : values.abs_().nan_to_num_(0, 0).amax(1);
@@ -110,12 +156,13 @@ at::Tensor choose_scales_with_aten(const Weight& source, Quantization target) {
 }
 
 Weight encode_with_aten(const Weight& source, Format format, const at::Tensor& scales) {
-  at::Tensor values = decode_with_aten(source, format == Format::kF64 ? at::kDouble : at::kFloat);
+  at::Tensor values = decode_with_aten(in_basis_of(format, source),
+                                       format == Format::kF64 ? at::kDouble : at::kFloat);
   if (scales.defined()) values.div_(along_rows(scales, values.dim()));
   // Whether a cast saturates depends on the type and on torch's version.
   values.clamp_(-traits(format).largest_code, traits(format).largest_code);
-  if (format == Format::kInt8) values.round_().nan_to_num_(0);
-  return Weight(values.to(traits(format).code_type), scales);
+  if (is_int8(format)) values.round_().nan_to_num_(0);
+  return {values.to(traits(format).code_type), scales, source.layout().as(format)};
 }
 
 }  // namespace flyweight

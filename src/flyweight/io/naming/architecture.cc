@@ -12,23 +12,35 @@ const std::vector<Architecture>& architectures() {
        "BFL",
        {"double_blocks_", "single_blocks_"},
        {"single_transformer_blocks_", "context_embedder", "\ntransformer_blocks_#_attn_"},
-       flux_table},
+       flux_table,
+       {"_blocks."}},
       {"SD or SDXL UNet",
        "SGM",
        {"input_blocks_", "output_blocks_", "middle_block_"},
        {"_attentions_#_transformer_blocks_", "_time_emb_proj"},
-       unet_table},
+       unet_table,
+       {".transformer_blocks."}},
       {"Wan",
        "original",
        {"\nblocks_#_cross_attn_", "\nblocks_#_self_attn_", "head_modulation"},
        {"condition_embedder_", "\nblocks_#_ffn_net_", "\nblocks_#_attn#_to_"},
-       wan_table},
-      {"T5", "", {}, {"_SelfAttention_", "_DenseReluDense_"}, nullptr},
+       wan_table,
+       {"blocks."}},
+      {"T5",
+       "",
+       {},
+       {"_SelfAttention_", "_DenseReluDense_"},
+       nullptr,
+       {".block."},
+       {"decoder.", "lm_head.", "spiece_model"}},
       {"CLIP",
        "OpenCLIP",
        {"transformer_resblocks_"},
        {"encoder_layers_#_self_attn_q_proj", "encoder_layers_#_mlp_fc"},
-       clip_table},
+       clip_table,
+       {".layers.", ".resblocks."},
+       {"text_projection", "vision_model.", "visual_projection."}},
+      {"VAE", "original", {"coder_mid_block_#_"}, {"coder_mid_block_resnets_"}, vae_table},
   };
   return rows;
 }
@@ -41,6 +53,13 @@ std::string Recognition::describe() const {
   if (architecture->original_naming.empty()) return name;
   return name + " (" + std::string(diffusers_naming ? "diffusers" : architecture->original_naming) +
          " names)";
+}
+
+bool Recognition::is_sensitive(const std::string& name) const {
+  return architecture != nullptr &&
+         std::ranges::none_of(architecture->sturdy_parts, [&](std::string_view part) {
+           return name.find(part) != std::string::npos;
+         });
 }
 
 Recognition recognise_architecture(const LayerNames& layers) {
@@ -62,6 +81,15 @@ Recognition recognise_architecture(const LayerNames& layers) {
 std::string flatten_name(std::string name) {
   std::ranges::replace(name, '.', '_');
   return name;
+}
+
+std::string numbered(const std::string& list, int number) {
+  return list + "." + std::to_string(number) + ".";
+}
+
+bool has_prefix(const LayerNames& layers, const std::string& prefix) {
+  const auto name = layers.lower_bound(prefix);
+  return name != layers.end() && name->starts_with(prefix);
 }
 
 std::vector<std::string> names_under(const LayerNames& layers, const std::string& prefix) {

@@ -28,6 +28,10 @@ struct Architecture {
   std::vector<std::string_view> diffusers_signs;
   /// The table for a model with these layers, in either naming. It may list layers beyond them.
   std::vector<Correspondence> (*table)(const LayerNames& layers);
+  /// Parts of the names of the layers that bear 8 bits well. The others embed or give the output.
+  std::vector<std::string_view> sturdy_parts = {};
+  /// How the names of tensors start that files may have and that a diffusion model never uses.
+  std::vector<std::string_view> optional_parts = {};
 };
 
 struct Recognition {
@@ -36,6 +40,9 @@ struct Recognition {
 
   /// "FLUX.1 (BFL names)".
   [[nodiscard]] std::string describe() const;
+
+  /// Whether a file is better off with this layer left precise.
+  [[nodiscard]] bool is_sensitive(const std::string& name) const;
 };
 
 /// Names may be dotted or flattened.
@@ -53,6 +60,11 @@ void add_blocks(std::vector<Correspondence>& table, const LayerNames& layers,
                 const std::string& original_prefix, const std::string& diffusers_prefix,
                 std::span<const Correspondence> rows);
 
+/// "list.3.".
+std::string numbered(const std::string& list, int number);
+
+bool has_prefix(const LayerNames& layers, const std::string& prefix);
+
 /// What follows `prefix` in each layer name that has it.
 std::vector<std::string> names_under(const LayerNames& layers, const std::string& prefix);
 
@@ -60,5 +72,9 @@ std::vector<Correspondence> flux_table(const LayerNames& layers);
 std::vector<Correspondence> wan_table(const LayerNames& layers);
 std::vector<Correspondence> unet_table(const LayerNames& layers);
 std::vector<Correspondence> clip_table(const LayerNames& layers);
+std::vector<Correspondence> vae_table(const LayerNames& layers);
+
+/// transformers' name for one of llama.cpp's. Any other name as it is.
+std::string t5_name_from_gguf(const std::string& name);
 
 }  // namespace flyweight

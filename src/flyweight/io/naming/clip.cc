@@ -6,6 +6,7 @@ namespace flyweight {
 std::vector<Correspondence> clip_table(const LayerNames& layers) {
   std::vector<Correspondence> table{
       {"token_embedding", {"embeddings.token_embedding"}},
+      {"positional_embedding", {"embeddings.position_embedding"}},
       {"ln_final", {"final_layer_norm"}},
   };
   const std::vector<Correspondence> block{

@@ -4,7 +4,9 @@
 
 namespace flyweight {
 
-std::vector<Component> components_of_file(std::span<const ParameterInfo> parameters) {
+namespace {
+
+const std::vector<Component>& known_components() {
   static const std::vector<Component> known{
       {"transformer", "model.diffusion_model."},
       {"transformer", "diffusion_model."},
@@ -18,8 +20,23 @@ std::vector<Component> components_of_file(std::span<const ParameterInfo> paramet
       {"vae", "vae."},
       {"vae", "first_stage_model."},
   };
+  return known;
+}
+
+}  // namespace
+
+const std::vector<std::string_view>& known_prefixes() {
+  static const std::vector<std::string_view> prefixes = [] {
+    std::vector<std::string_view> all{"model.", "transformer.", "unet.", "text_model."};
+    for (const Component& component : known_components()) all.emplace_back(component.prefix);
+    return all;
+  }();
+  return prefixes;
+}
+
+std::vector<Component> components_of_file(std::span<const ParameterInfo> parameters) {
   std::vector<Component> found;
-  for (const Component& component : known) {
+  for (const Component& component : known_components()) {
     const auto belongs = [&](const ParameterInfo& p) {
       return p.name.starts_with(component.prefix);
     };

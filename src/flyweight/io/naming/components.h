@@ -15,6 +15,9 @@ struct Component {
   std::string prefix;  ///< what its parameters' names start with
 };
 
+/// What files put before a model's own names.
+const std::vector<std::string_view>& known_prefixes();
+
 /// The models in a file with these tensors.
 std::vector<Component> components_of_file(std::span<const ParameterInfo> parameters);
 

@@ -8,15 +8,6 @@ namespace {
 constexpr int kMostLevels = 8;
 constexpr int kMostResnets = 8;
 
-std::string numbered(const std::string& prefix, int number) {
-  return prefix + "." + std::to_string(number) + ".";
-}
-
-bool has_prefix(const LayerNames& layers, const std::string& prefix) {
-  const auto name = layers.lower_bound(prefix);
-  return name != layers.end() && name->starts_with(prefix);
-}
-
 int resnets_per_level(const LayerNames& layers) {
   for (int count = 1; count < kMostResnets; ++count) {
     const bool last_in_sgm = has_prefix(layers, numbered("input_blocks", count)) &&

@@ -126,7 +126,7 @@ bool pack_key_block(const AttentionHead& head, int64_t first_key, ValueRows& val
   const int64_t width = head.value.columns;
   with_codec(head.value.encoding, [&]<class Codec>(Codec) {
     for (int64_t key = 0; key < block.keys; ++key) {
-      decode_block<Codec>(head.value.row(first_key + key), 0, width, values[key]);
+      decode_block<Codec>(head.value, first_key + key, 0, width, values[key]);
     }
   });
   for (int64_t key = block.keys; key < 2 * words_for(block.keys); ++key) {
@@ -153,7 +153,7 @@ class alignas(64) QueryRun {
       HWY_ALIGN float values[kBlockValues];
       Magnitudes magnitudes;
       with_codec(queries.encoding, [&]<class Codec>(Codec) {
-        magnitudes = decode_block<Codec>(queries.row(q), 0, width_, values);
+        magnitudes = decode_block<Codec>(queries, q, 0, width_, values);
       });
       const float step = step_of(magnitudes);
       if (std::isnan(step)) return std::nullopt;

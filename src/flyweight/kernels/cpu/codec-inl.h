@@ -9,9 +9,13 @@
 
 #include <hwy/highway.h>
 
+#include <algorithm>
 #include <cstring>
+#include <type_traits>
 
 #include "flyweight/kernels/matrix.h"
+
+#define FLYWEIGHT_INLINE HWY_INLINE
 
 HWY_BEFORE_NAMESPACE();
 namespace flyweight::kernels::HWY_NAMESPACE {
@@ -213,7 +217,7 @@ struct Int8Codec {
   }
 };
 
-/// Calls `body` with the codec of an encoding.
+/// Calls `body` with the codec of an encoding that has no blocks.
 template <class Body>
 HWY_INLINE void with_codec(Encoding encoding, const Body& body) {
   switch (encoding) {
@@ -222,7 +226,32 @@ HWY_INLINE void with_codec(Encoding encoding, const Body& body) {
     case Encoding::kBF16: return body(BF16Codec());
     case Encoding::kE4M3: return body(E4M3Codec());
     case Encoding::kE5M2: return body(E5M2Codec());
-    case Encoding::kInt8: return body(Int8Codec());
+    default: return body(Int8Codec());
+  }
+}
+
+/// Stands for a codec where a matrix is packed, and is read through `unpack`.
+struct Packed {
+  static constexpr int64_t kRunValues = 1024;
+};
+
+/// Decodes `count` values of any matrix's row, from a multiple of 256 on, and pads them to a chunk.
+void unpack(const MatrixView& matrix, int64_t row, int64_t first, int64_t count, float* values);
+
+/// Calls `body` with what reads this matrix: its codec, or Packed.
+template <class Body>
+HWY_INLINE void with_reader(const MatrixView& matrix, const Body& body) {
+  if (matrix.is_packed()) return body(Packed());
+  with_codec(matrix.encoding, body);
+}
+
+/// What a row's chunks must be multiplied by to give its values.
+template <class Reader>
+HWY_INLINE float gain_of(const MatrixView& matrix, int64_t row) {
+  if constexpr (std::is_same_v<Reader, Packed>) {
+    return 1;
+  } else {
+    return matrix.scale(row) * Reader::kGain;
   }
 }
 
@@ -245,6 +274,24 @@ HWY_INLINE void for_each_chunk(const std::byte* row, int64_t first, int64_t coun
   }
   if (offset < count) {
     body(offset, load_partial<Codec>(data + offset * Codec::kBytes, count - offset));
+  }
+}
+
+/// The same for any matrix.
+template <class Reader, class Body>
+HWY_INLINE void for_each_chunk(const MatrixView& matrix, int64_t row, int64_t first, int64_t count,
+                               const Body& body) {
+  if constexpr (std::is_same_v<Reader, Packed>) {
+    HWY_ALIGN float values[Packed::kRunValues];
+    for (int64_t start = 0; start < count; start += Packed::kRunValues) {
+      const int64_t run = std::min(Packed::kRunValues, count - start);
+      unpack(matrix, row, first + start, run, values);
+      for (int64_t i = 0; i < run; i += kChunkValues) {
+        body(start + i, Chunk{hn::Load(F32(), values + i), hn::Load(F32(), values + i + kLanes)});
+      }
+    }
+  } else {
+    for_each_chunk<Reader>(matrix.row(row), first, count, body);
   }
 }
 

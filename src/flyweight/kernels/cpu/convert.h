@@ -22,4 +22,13 @@ struct RowExtent {
 /// Fills `extents[row]` for each row.
 void measure_rows(const MatrixView& source, RowExtent* extents, const ThreadPool& pool);
 
+/// Sums of squares over one row.
+struct RowDifference {
+  float energy = 0;  ///< of the first matrix
+  float difference_energy = 0;
+};
+
+void compare_rows(const MatrixView& a, const MatrixView& b, RowDifference* differences,
+                  const ThreadPool& pool);
+
 }  // namespace flyweight::kernels

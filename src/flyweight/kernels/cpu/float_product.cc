@@ -52,10 +52,11 @@ void add_dots(const float* input, int64_t input_stride, const MatrixView& weight
   if (partial != 0) {
     accumulate(whole, [&](const std::byte* data) { return load_partial<Codec>(data, partial); });
   }
+  const bool has_next_tile = first_row + kDotRows < weight.rows;
   const int64_t next_tile_bytes = kDotRows * weight.row_stride_bytes;
   for (int64_t column = 0; column < whole; column += kChunkValues) {
     accumulate(column, [&](const std::byte* data) {
-      __builtin_prefetch(data + next_tile_bytes, 0, 2);
+      if (has_next_tile) __builtin_prefetch(data + next_tile_bytes, 0, 2);
       return Codec::load(data);
     });
   }
@@ -72,10 +73,44 @@ constexpr auto dot_table(std::integer_sequence<int, kIndices...> /*tokens less o
   return std::array{&add_dots<Codec, kIndices + 1>...};
 }
 
+/// Adds the products of every token with kDotRows weight rows to `sums[token][row]`.
+template <class Codec>
+HWY_INLINE void add_rows(const FloatProduct::Input& input, int64_t tokens, const MatrixView& weight,
+                         int64_t first_row, float* sums) {
+  static constexpr auto kTable = dot_table<Codec>(std::make_integer_sequence<int, kDotTokens>());
+  const int64_t tile_tokens = ceil_div(tokens, ceil_div(tokens, kDotTokens));
+  for (int64_t token = 0; token < tokens; token += tile_tokens) {
+    kTable[std::min(tile_tokens, tokens - token) - 1](input.values + token * input.stride,
+                                                      input.stride, weight, first_row,
+                                                      sums + token * kLanes, kLanes);
+  }
+}
+
+/// A packed weight passes through the first-level cache in f32.
+template <>
+HWY_INLINE void add_rows<Packed>(const FloatProduct::Input& input, int64_t tokens,
+                                 const MatrixView& weight, int64_t first_row, float* sums) {
+  HWY_ALIGN float values[kDotRows][Packed::kRunValues + kLanes];
+  const int64_t rows = std::min<int64_t>(kDotRows, weight.rows - first_row);
+  for (int64_t first = 0; first < weight.columns; first += Packed::kRunValues) {
+    const int64_t count = std::min(Packed::kRunValues, weight.columns - first);
+    const int64_t first_byte = bytes_for(weight.encoding, first);
+    const int64_t end_byte = bytes_for(weight.encoding, first + count);
+    for (int64_t r = 0; r < rows; ++r) {
+      for (int64_t byte = first_byte; byte < end_byte; byte += 64) {
+        __builtin_prefetch(weight.row(first_row + r + kDotRows) + byte, 0, 2);
+      }
+      unpack(weight, first_row + r, first, count, values[r]);
+    }
+    const MatrixView run{reinterpret_cast<const std::byte*>(values), Encoding::kF32, rows, count,
+                         sizeof(values[0])};
+    add_rows<F32Codec>({input.values + first, input.stride}, tokens, run, 0, sums);
+  }
+}
+
 /// Computes output columns `first` to `end` for every token.
 void multiply_columns(const SumOfProducts<FloatProduct::Input>& sum, int64_t first, int64_t end) {
   const int64_t tokens = sum.output.rows;
-  const int64_t tile_tokens = ceil_div(tokens, ceil_div(tokens, kDotTokens));
   for (int64_t column = first; column < end; column += kLanes) {
     const int64_t count = std::min(kLanes, end - column);
     HWY_ALIGN float sums[FloatProduct::kMostTokens][kLanes];
@@ -84,14 +119,9 @@ void multiply_columns(const SumOfProducts<FloatProduct::Input>& sum, int64_t fir
       if (sum.bias != nullptr) std::copy_n(sum.bias + column, count, sums[token]);
     }
     for (const auto& [input, weight] : sum.terms) {
-      with_codec(weight.encoding, [&, &input = input, &weight = weight]<class Codec>(Codec) {
-        constexpr auto kTable = dot_table<Codec>(std::make_integer_sequence<int, kDotTokens>());
+      with_reader(weight, [&, &input = input, &weight = weight]<class Reader>(Reader) {
         for (int64_t row = 0; row < count; row += kDotRows) {
-          for (int64_t token = 0; token < tokens; token += tile_tokens) {
-            kTable[std::min(tile_tokens, tokens - token) - 1](input.values + token * input.stride,
-                                                              input.stride, weight, column + row,
-                                                              &sums[token][row], kLanes);
-          }
+          add_rows<Reader>(input, tokens, weight, column + row, &sums[0][row]);
         }
       });
     }

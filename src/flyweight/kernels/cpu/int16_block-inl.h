@@ -47,14 +47,14 @@ struct Magnitudes {
   Floats energy;  ///< sum of squares
 };
 
-/// Decodes `count` values of a row, without scale or gain, and pads them to a whole chunk.
-template <class Codec>
-HWY_INLINE Magnitudes decode_block(const std::byte* row, int64_t first, int64_t count,
-                                   float* values) {
+/// Decodes `count` values of a row, without their gain, and pads them to a whole chunk.
+template <class Reader>
+HWY_INLINE Magnitudes decode_block(const MatrixView& matrix, int64_t row, int64_t first,
+                                   int64_t count, float* values) {
   Floats peak = splat(0.0F);
   Floats low_energy = splat(0.0F);
   Floats high_energy = splat(0.0F);
-  for_each_chunk<Codec>(row, first, count, [&](int64_t offset, const Chunk& chunk) {
+  for_each_chunk<Reader>(matrix, row, first, count, [&](int64_t offset, const Chunk& chunk) {
     hn::Store(chunk.low, F32(), values + offset);
     hn::Store(chunk.high, F32(), values + offset + kLanes);
     peak = hn::Max(peak, hn::Max(hn::Abs(chunk.low), hn::Abs(chunk.high)));

@@ -33,12 +33,12 @@ struct Workspace {
 class PanelPrefetcher {
  public:
   PanelPrefetcher(const MatrixView& weight, int64_t first_row, int64_t block)
-      : weight_(weight), row_(first_row), end_row_(std::min(first_row + kPanelRows, weight.rows)) {
-    with_codec(weight.encoding, [&]<class Codec>(Codec) {
-      first_byte_ = block * kBlockValues * Codec::kBytes;
-      end_byte_ = std::min((block + 1) * kBlockValues, weight.columns) * Codec::kBytes;
-    });
-  }
+      : weight_(weight),
+        row_(first_row),
+        end_row_(std::min(first_row + kPanelRows, weight.rows)),
+        first_byte_(bytes_for(weight.encoding, block * kBlockValues)),
+        end_byte_(
+            bytes_for(weight.encoding, std::min((block + 1) * kBlockValues, weight.columns))) {}
 
   void advance(int64_t rows) {
     for (const int64_t end = std::min(row_ + rows, end_row_); row_ < end; ++row_) {
@@ -52,7 +52,7 @@ class PanelPrefetcher {
  private:
   const MatrixView& weight_;
   int64_t row_, end_row_;
-  int64_t first_byte_ = 0, end_byte_ = 0;
+  int64_t first_byte_, end_byte_;
 };
 
 HWY_INLINE void add_outliers(const IntegerProduct::Outlier* outliers, int count,

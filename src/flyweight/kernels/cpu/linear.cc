@@ -23,10 +23,18 @@ template <class Product>
 bool compute(const LinearProblem& problem, const ThreadPool& pool) {
   using Term = SumOfProducts<typename Product::Input>::Term;
   Scratch scratch;
-  const auto input = Product::prepare(problem.input, scratch, pool);
+  // The rotation is its own inverse, so the input can take it in place of the larger weight.
+  MatrixView weight = problem.weight;
+  MatrixView rotated = problem.input;
+  std::swap(rotated.rotation, weight.rotation);
+  auto input = Product::prepare(rotated, scratch, pool);
   if (!input) return false;
 
-  std::vector<Term> terms{{*input, problem.weight}};
+  std::vector<Term> terms{{*input, weight}};
+  if (rotated.rotation != 1 && !problem.low_rank.empty()) {
+    input = Product::prepare(problem.input, scratch, pool);
+    if (!input) return false;
+  }
   for (const LowRankView& low_rank : problem.low_rank) {
     const std::int64_t tokens = problem.input.rows;
     const std::int64_t rank = low_rank.down.rows;

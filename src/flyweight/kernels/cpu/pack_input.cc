@@ -70,9 +70,9 @@ bool pack_block(const MatrixView& input, int64_t token, int64_t block,
   const int64_t first = block * kBlockValues;
   const int64_t count = std::min(kBlockValues, input.columns - first);
   const int64_t slot = block * packed.tokens + token;
-  const float gain = input.scale(token) * Codec::kGain;
+  const float gain = gain_of<Codec>(input, token);
   HWY_ALIGN float values[kBlockValues];
-  const Magnitudes magnitudes = decode_block<Codec>(input.row(token), first, count, values);
+  const Magnitudes magnitudes = decode_block<Codec>(input, token, first, count, values);
   float step = step_of(magnitudes);
   if (std::isnan(step)) return false;
 
@@ -82,7 +82,7 @@ bool pack_block(const MatrixView& input, int64_t token, int64_t block,
     outlier_count = take_outliers(values, count, threshold, gain,
                                   packed.outliers + slot * IntegerProduct::kMostOutliers,
                                   packed.outlier_columns + block * kColumnMaskWords);
-    step = step_of(decode_block<F32Codec>(reinterpret_cast<const std::byte*>(values), 0,
+    step = step_of(decode_block<F32Codec>({reinterpret_cast<const std::byte*>(values)}, 0, 0,
                                           round_up(count, kChunkValues), values));
     if (std::isnan(step)) return false;
   }
@@ -95,7 +95,7 @@ bool pack_block(const MatrixView& input, int64_t token, int64_t block,
 
 bool pack_token(const MatrixView& input, int64_t token, const IntegerProduct::Input& packed) {
   bool usable = true;
-  with_codec(input.encoding, [&]<class Codec>(Codec) {
+  with_reader(input, [&]<class Codec>(Codec) {
     for (int64_t block = 0; usable && block * kBlockValues < input.columns; ++block) {
       usable = pack_block<Codec>(input, token, block, packed);
     }

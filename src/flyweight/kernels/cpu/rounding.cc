@@ -46,8 +46,8 @@ HWY_INLINE Floats round_at_random(Floats values, Floats fractions) {
 template <class Codec>
 HWY_NOINLINE void decode_run(const MatrixView& matrix, int64_t row, int64_t first, int64_t count,
                              float* values) {
-  const Floats gain = splat(matrix.scale(row) * Codec::kGain);
-  for_each_chunk<Codec>(matrix.row(row), first, count, [&](int64_t offset, const Chunk& chunk) {
+  const Floats gain = splat(gain_of<Codec>(matrix, row));
+  for_each_chunk<Codec>(matrix, row, first, count, [&](int64_t offset, const Chunk& chunk) {
     hn::Store(hn::Mul(chunk.low, gain), F32(), values + offset);
     hn::Store(hn::Mul(chunk.high, gain), F32(), values + offset + kLanes);
   });
@@ -57,8 +57,8 @@ using Run = float[kRunValues];
 
 HWY_INLINE void decode_run(const MatrixView& matrix, int64_t row, int64_t first, int64_t count,
                            Run& values) {
-  with_codec(matrix.encoding,
-             [&]<class Codec>(Codec) { decode_run<Codec>(matrix, row, first, count, values); });
+  with_reader(matrix,
+              [&]<class Codec>(Codec) { decode_run<Codec>(matrix, row, first, count, values); });
 }
 
 /// Adds up * down to a tile of `values`, whose rows are `rows` of the whole.

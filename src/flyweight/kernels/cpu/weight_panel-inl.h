@@ -76,8 +76,8 @@ HWY_NOINLINE bool pack_panel_vector(const MatrixView& weight, int64_t first_row,
   Magnitudes magnitudes[kLanes];
   for (int64_t r = 0; r < kLanes; ++r) {
     const int64_t row = std::min(first_row + r, weight.rows - 1);  // past the end, repeat the last
-    magnitudes[r] = decode_block<Codec>(weight.row(row), first, count, values[r]);
-    gains[r] = weight.scale(row) * Codec::kGain;
+    magnitudes[r] = decode_block<Codec>(weight, row, first, count, values[r]);
+    gains[r] = gain_of<Codec>(weight, row);
   }
   const Floats steps = int16_step(reduce_each(magnitudes));
   if (!hn::AllFalse(I32(), is_nan(steps))) return false;
@@ -127,7 +127,7 @@ HWY_INLINE bool pack_panel(const MatrixView& weight, int64_t first_row, int64_t 
                            WeightPanel& panel, ExactColumns* exact = nullptr) {
   const int64_t lanes = panel_vectors(weight.rows - first_row) * kLanes;
   bool usable = true;
-  with_codec(weight.encoding, [&]<class Codec>(Codec) {
+  with_reader(weight, [&]<class Codec>(Codec) {
     for (int64_t lane = 0; usable && lane < lanes; lane += kLanes) {
       usable = pack_panel_vector<Codec>(weight, first_row + lane, block, lane, panel, exact);
     }
