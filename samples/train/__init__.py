@@ -1,0 +1,1 @@
+"""Trains the sample pipeline and its two LoRAs from drawn shapes."""
