@@ -16,8 +16,9 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 include(cmake/Dependencies.cmake)
 include(cmake/Torch.cmake)
+include(cmake/Cuda.cmake)
 
-add_compile_options(-Wall -Wextra)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
 add_subdirectory(src)
 add_subdirectory(cli)
 if(FLYWEIGHT_PYTHON)

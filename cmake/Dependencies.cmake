@@ -49,6 +49,17 @@ block()
     add_library(flyweight::utf8proc ALIAS utf8proc)
   endif()
 
+  find_package(PNG QUIET GLOBAL)
+  if(NOT PNG_FOUND)
+    set(PNG_SHARED OFF)
+    set(PNG_TESTS OFF)
+    set(PNG_TOOLS OFF)
+    set(SKIP_INSTALL_ALL ON)
+    FetchContent_Declare(png SYSTEM URL https://github.com/pnggroup/libpng/archive/refs/tags/v1.6.50.tar.gz)
+    FetchContent_MakeAvailable(png)
+    add_library(PNG::PNG ALIAS png_static)
+  endif()
+
   if(FLYWEIGHT_TESTS)
     FetchContent_Declare(GTest SYSTEM
       URL https://github.com/google/googletest/archive/refs/tags/v1.15.2.tar.gz

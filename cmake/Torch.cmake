@@ -20,7 +20,7 @@ if(TORCH_VERSION VERSION_LESS 2.11)
 endif()
 message(STATUS "Building against torch ${TORCH_VERSION} in ${TORCH_ROOT}")
 
-foreach(library c10 torch_cpu torch_python)
+foreach(library c10 torch torch_cpu torch_python)
   add_library(torch::${library} SHARED IMPORTED)
   set_target_properties(torch::${library} PROPERTIES
     IMPORTED_LOCATION "${TORCH_ROOT}/lib/${CMAKE_SHARED_LIBRARY_PREFIX}${library}${CMAKE_SHARED_LIBRARY_SUFFIX}"

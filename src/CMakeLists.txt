@@ -1,5 +1,5 @@
 # The kernels know nothing of torch, and are compiled once for each instruction set.
-file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS flyweight/kernels/*.cc)
+file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS flyweight/kernels/cpu/*.cc)
 add_library(flyweight_kernels OBJECT ${kernel_sources})
 target_include_directories(flyweight_kernels PUBLIC .)
 target_link_libraries(flyweight_kernels PRIVATE hwy::hwy)
@@ -13,14 +13,25 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_compile_options(flyweight_kernels PRIVATE -mssse3)
 endif()
 
+if(FLYWEIGHT_HAS_CUDA)
+  add_library(flyweight_cuda STATIC flyweight/kernels/cuda/launch.cu)
+  # Without fused multiply-adds, merging gives the CPU's bytes.
+  target_compile_options(flyweight_cuda PRIVATE --expt-relaxed-constexpr --fmad=false --threads=0
+    -Xptxas=--warn-on-spills,--warn-on-local-memory-usage -Xcompiler=-Wall,-Wextra
+    $<$<BOOL:${FLYWEIGHT_TESTS}>:--Werror=all-warnings -Xptxas=--warning-as-error>)
+else()
+  add_library(flyweight_cuda STATIC flyweight/kernels/cuda/absent.cc)
+endif()
+target_include_directories(flyweight_cuda PRIVATE .)
+
 # Shared, so that algebras, which only register themselves, are never dropped by a linker.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS flyweight/*.cc)
-list(REMOVE_ITEM sources ${kernel_sources})
+list(FILTER sources EXCLUDE REGEX /src/flyweight/kernels/)
 add_library(flyweight SHARED ${sources} $<TARGET_OBJECTS:flyweight_kernels>)
 add_library(flyweight::flyweight ALIAS flyweight)
 target_include_directories(flyweight PUBLIC .)
 target_link_libraries(flyweight
   PUBLIC torch::c10 torch::torch_cpu
-  PRIVATE hwy::hwy nlohmann_json::nlohmann_json flyweight::pcre2 flyweight::utf8proc)
+  PRIVATE flyweight_cuda hwy::hwy nlohmann_json::nlohmann_json flyweight::pcre2 flyweight::utf8proc PNG::PNG)
 target_precompile_headers(flyweight PRIVATE <ATen/core/Tensor.h> <algorithm> <filesystem> <map> <set>)
 target_compile_options(flyweight PRIVATE $<$<CONFIG:Release>:-O2>)

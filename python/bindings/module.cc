@@ -4,6 +4,7 @@
 #include "flyweight/io/text.h"
 #include "flyweight/kernels/cpu/instruction_set.h"
 #include "flyweight/ops/attention.h"
+#include "flyweight/quant/devices.h"
 
 namespace flyweight::python {
 namespace {
@@ -37,6 +38,7 @@ PYBIND11_MODULE(_core, module) {
   bind_text(module);
   module.def("attention_on_cpu", attention_on_cpu, WithoutGil());
   module.def("instruction_set", [] { return kernels::current_instruction_set().name(); });
+  module.def("cuda_capability", cuda_capability);
   module.def("size_text", size_text);
   module.def("some_of",
              [](const std::vector<std::string>& names) { return printable(some_of(names)); });

@@ -1,4 +1,5 @@
 #include "bindings.h"
+#include "flyweight/ops/linear.h"
 #include "flyweight/quant/policy.h"
 #include "handles.h"
 
@@ -100,13 +101,28 @@ void bind_storage(py::module_& module) {
 
 void bind_live_weights(py::module_& module) {
   py::class_<WeightCell, std::shared_ptr<WeightCell>>(module, "WeightCell")
-      .def(py::init<LazyWeight::Pointer, std::optional<Quantization>>(), "weight"_a,
-           "requested"_a = py::none())
+      .def(py::init([](LazyWeight::Pointer weight, std::optional<Quantization> requested,
+                       const std::string& matmul) {
+             return std::make_shared<WeightCell>(std::move(weight), requested,
+                                                 parse_matmul(matmul));
+           }),
+           "weight"_a, "requested"_a = py::none(), "matmul"_a = "precise")
+      .def_property_readonly("matmul",
+                             [](const WeightCell& cell) {
+                               return cell.matmul() == Matmul::kFast ? "fast" : "precise";
+                             })
+      .def("holding", &WeightCell::holding)
+      .def("become",
+           [](WeightCell& cell, const WeightCell& other) {
+             cell.store(other.weight(), other.requested());
+             cell.set_matmul(other.matmul());
+           })
       .def_property_readonly("weight", &WeightCell::weight)
       .def_property_readonly("requested", &WeightCell::requested)
       .def("store", &WeightCell::store)
       .def("__reduce__", [](const py::object& self) {
-        return reduce(self, py::make_tuple(self.attr("weight"), self.attr("requested")));
+        return reduce(
+            self, py::make_tuple(self.attr("weight"), self.attr("requested"), self.attr("matmul")));
       });
 
   py::class_<Strength, SharedStrength>(module, "Strength")
@@ -158,6 +174,10 @@ void bind_live_weights(py::module_& module) {
       .def_property_readonly("merged", &LiveWeight::merged)
       .def_property_readonly("edit_count", [](const LiveWeight& w) { return w.edits().size(); })
       .def_property_readonly("shape", [](const LiveWeight& w) { return w.outline().shape; })
+      .def("path",
+           [](const LiveWeight& w, at::ScalarType type, std::int64_t tokens, at::Device device) {
+             return choose_path(w.recipe_outline(), type, tokens, device).text();
+           })
       .def("unmerge", [](LiveWeight& w) { w.set_merged(nullptr); })
       .def("remove_edits", &LiveWeight::remove_edits)
       .def("update_siblings", &LiveWeight::update_siblings)
@@ -169,6 +189,7 @@ void bind_live_weights(py::module_& module) {
                       py::make_tuple(self.attr("cell"), std::move(edits), self.attr("merged")));
       });
 
+  module.def("check_matmul", [](const std::string& text) { parse_matmul(text); });
   module.def("make_handle", make_handle);
   module.def("weight_of", weight_of);
 }

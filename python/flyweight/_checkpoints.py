@@ -15,7 +15,14 @@ from flyweight._paths import as_path, find_model
 from flyweight._placement import is_placed
 from flyweight._reports import AdapterWarning, StorageReport, describe_storage
 from flyweight._slots import Selector, Slot, group_tied, require_module, selectors_of, slots_of
-from flyweight._stored_tensor import StoredTensor, live_weight, stored_parameter, stored_weight
+from flyweight._stored_tensor import (
+    Matmul,
+    StoredTensor,
+    live_weight,
+    new_cell,
+    stored_parameter,
+    stored_weight,
+)
 
 _COMPUTE_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -42,12 +49,14 @@ def _read(
     stored: bool,
     dtype: torch.dtype,
     device: torch.device,
+    matmul: Matmul | None,
 ) -> Tensor:
     old = slot.unadapted
     assert old is not None
     if stored:
         requested = live_weight(old).cell.requested if isinstance(old, StoredTensor) else None
-        return stored_parameter(loader.weight(index, requested).to(device), requested, dtype)
+        weight = loader.weight(index, requested).to(device)
+        return stored_parameter(new_cell(old, weight, requested, matmul), dtype)
     values = loader.tensor(index, dtype).to(device)
     return values if slot.is_buffer else nn.Parameter(values, old.requires_grad)
 
@@ -61,6 +70,7 @@ def load(
     strict: bool = True,
     cast_on_use: bool | Selector | Iterable[Selector] = True,
     mmap: bool = True,
+    matmul: Matmul | None = None,
 ) -> StorageReport:
     """Fills a model from a safetensors or GGUF file, a shard index, a folder or the hub, or leaves
     it unchanged. The file may use the architecture's other naming, and may hold other models too.
@@ -70,6 +80,7 @@ def load(
     ordinary, trainable parameters. `dtype` is the compute type, by default the model's own.
     A missing tensor or an unused scale is an error, and so are tensors left over, unless `strict`
     is false. With `mmap`, the file must not be overwritten in place while the model lives.
+    `matmul="fast"` lets linear layers round their inputs to 8 bits, where that is faster.
     """
     model = require_module(model, "fw.load")
     if dtype is not None and dtype not in _COMPUTE_TYPES:
@@ -77,6 +88,7 @@ def load(
             "dtype is the compute type: torch.float32, bfloat16, float16 or float64, "
             f"not {dtype!r}. For 8-bit storage, use fw.quantize."
         )
+    _core.check_matmul("precise" if matmul is None else matmul)
     chosen = None if device is None else torch.empty(0, device=device).device
     placed = is_placed(model)
     if placed and chosen is not None:
@@ -117,7 +129,7 @@ def load(
                 on_host = placed or slot.tensor.is_meta
                 place = chosen or (torch.device("cpu") if on_host else slot.tensor.device)
                 loaded[index] = _read(
-                    loader, index, slot, stored, _compute_type(slot, dtype), place
+                    loader, index, slot, stored, _compute_type(slot, dtype), place, matmul
                 )
     with replacing_weights(model, slots):
         for slot, owner in zip(slots, owners, strict=True):

@@ -102,7 +102,7 @@ def borrow(module: nn.Module, attribute: str) -> _core.LiveWeight:
                 len(weight), dtype=weight.dtype, device="cpu" if weight.is_meta else weight.device
             )
         cell = live_weight(source).cell
-        live = _core.LiveWeight(_core.WeightCell(cell.weight, cell.requested))
+        live = _core.LiveWeight(cell.holding(cell.weight))
         if _ATTRIBUTE not in module.__dict__:
             module.__dict__[_ATTRIBUTE] = _Loans(
                 [
@@ -117,8 +117,7 @@ def borrow(module: nn.Module, attribute: str) -> _core.LiveWeight:
 
 def replace_unadapted(module: nn.Module, attribute: str, tensor: Tensor) -> None:
     live = live_weight(_stand_in(module, attribute))
-    cell = live_weight(tensor).cell
-    live.cell.store(cell.weight, cell.requested)
+    live.cell.become(live_weight(tensor).cell)
     live.unmerge()
     _waiting(module)[attribute] = tensor
     _put_stand_in(module, attribute, live.to(tensor.device), tensor.dtype)
@@ -152,7 +151,7 @@ def _caught_up(original: Tensor, cell: _core.WeightCell, dtype: torch.dtype) -> 
     if isinstance(original, StoredTensor):
         if original.dtype != dtype or original.device != weight.device:
             original.data = wrap(_core.LiveWeight(cell), dtype)
-        live_weight(original).cell.store(weight, cell.requested)
+        live_weight(original).cell.become(cell)
     elif original.is_meta != (weight.device.type == "meta"):
         return nn.Parameter(weight.decode(dtype), original.requires_grad)
     elif original.dtype != dtype or not weight.is_memory_of(original):

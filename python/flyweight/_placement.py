@@ -135,7 +135,7 @@ def _store_for_transfer(slots: list[Slot]) -> None:
         cell = live_weight(tensor).cell
         if not isinstance(tensor, StoredTensor) or cell.weight.on_accelerator:
             host = cell.weight if tensor.is_meta else cell.weight.to(torch.device("cpu"))
-            parameter = stored_parameter(host, cell.requested, tensor.dtype)
+            parameter = stored_parameter(cell.holding(host), tensor.dtype)
             for slot in group:
                 slot.replace(parameter)
 

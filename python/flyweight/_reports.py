@@ -11,7 +11,9 @@ import torch
 
 from flyweight import _core
 from flyweight._slots import group_tied, slots_of
-from flyweight._stored_tensor import StoredTensor, stored_weight
+from flyweight._stored_tensor import StoredTensor, live_weight, stored_weight
+
+_MANY_TOKENS = 1024
 
 
 class AdapterWarning(UserWarning):
@@ -30,6 +32,9 @@ class StorageReport:
     coverage: float
     """The share of all values that `converted` holds."""
     kernel: str
+    paths: dict[str, str]
+    """For each stored linear weight, what multiplies by it, and why nothing faster does. Where
+    that depends on the number of tokens, it is for many."""
     unused: list[str] = field(default_factory=list)
     """After `load` with `strict=False`, the file's tensors that the model has no place for."""
 
@@ -47,33 +52,44 @@ class StorageReport:
             f"converted ({self.coverage:.1%} of values): {counts(self.converted)}",
             f"kept: {counts(self.kept)}",
             f"linear kernel: {self.kernel}",
+            f"products: {counts(self.paths)}",
         ]
         return "\n  ".join(
             lines + ([f"unused in the file: {len(self.unused)}"] if self.unused else [])
         )
 
 
+def _kernel_of(device: torch.device) -> str:
+    if device.type == "cpu":
+        return f"{_core.instruction_set()} on {torch.get_num_threads()} threads"
+    capability = _core.cuda_capability(device)
+    return f"CUDA, compute capability {capability / 10}" if capability else f"ATen on {device.type}"
+
+
 def describe_storage(
     target: Any, reasons: Mapping[str, str | None], unused: list[str]
 ) -> StorageReport:
-    converted, kept = {}, {}
+    converted, kept, paths = {}, {}, {}
     stored_bytes = converted_values = all_values = 0
-    on_cpu = True
+    devices = set()
     for slot, *_ in group_tied(slots_of(target)):
         tensor = slot.tensor
         weight = stored_weight(tensor) if isinstance(tensor, StoredTensor) else None
         stored_bytes += weight.stored_bytes if weight else tensor.nbytes
         all_values += tensor.numel()
-        on_cpu = on_cpu and tensor.device.type in ("cpu", "meta")
+        device = torch.device("cpu") if tensor.is_meta else tensor.device
+        devices.add(device)
+        if weight and slot.kind == _core.LayerKind.LINEAR and tensor.dim() == 2:
+            paths[slot.name] = live_weight(tensor).path(tensor.dtype, _MANY_TOKENS, device)
         reason = reasons.get(slot.name, "not 8-bit")
         if weight and (weight.quantized or reason is None):
             converted[slot.name] = weight.format
             converted_values += tensor.numel()
         else:
             kept[slot.name] = reason or "not 8-bit"
-    kernel = f"{_core.instruction_set()} on {torch.get_num_threads()} threads" if on_cpu else "ATen"
+    kernel = ", ".join(sorted({_kernel_of(device) for device in devices or [torch.device("cpu")]}))
     return StorageReport(
-        converted, kept, stored_bytes, converted_values / max(all_values, 1), kernel, unused
+        converted, kept, stored_bytes, converted_values / max(all_values, 1), kernel, paths, unused
     )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,8 @@ from flyweight import _core, _operators
 from flyweight._read_only import read_only
 
 aten = torch.ops.aten
+
+Matmul = Literal["precise", "fast"]
 
 
 class StoredTensor(Tensor):
@@ -160,11 +162,18 @@ def as_parameter(weight: _core.LiveWeight, dtype: torch.dtype) -> nn.Parameter:
     return cast(nn.Parameter, tensor)
 
 
-def stored_parameter(
-    weight: _core.Weight, requested: _core.Quantization | None, dtype: torch.dtype
-) -> nn.Parameter:
-    """A parameter with no adapters. `requested` is the format that later loads are converted to."""
-    return as_parameter(_core.LiveWeight(_core.WeightCell(weight, requested)), dtype)
+def stored_parameter(cell: _core.WeightCell, dtype: torch.dtype) -> nn.Parameter:
+    """A parameter with no adapters."""
+    return as_parameter(_core.LiveWeight(cell), dtype)
+
+
+def new_cell(
+    old: Tensor, weight: _core.Weight, requested: _core.Quantization | None, matmul: Matmul | None
+) -> _core.WeightCell:
+    """For the weight that replaces `old`, whose settings stay unless they are given. `requested` is
+    the format that later loads are converted to."""
+    earlier = live_weight(old).cell if isinstance(old, StoredTensor) else _core.WeightCell(weight)
+    return _core.WeightCell(weight, requested or earlier.requested, matmul or earlier.matmul)
 
 
 def live_weight(tensor: Tensor) -> _core.LiveWeight:

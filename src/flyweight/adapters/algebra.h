@@ -92,7 +92,7 @@ class Algebra {
   /// 0 if it has none.
   [[nodiscard]] virtual std::int64_t rank(const Patch& /*patch*/) const { return 0; }
 
-  /// Whether it has `product`.
+  /// Whether it has `product`, or is a LoRA, whose factors linear layers use themselves.
   [[nodiscard]] virtual bool has_product() const { return false; }
 
   /// `input` [tokens, in] times the transposed delta, without forming the delta.

@@ -76,12 +76,18 @@ LazyWeight::Pointer LiveWeight::stored() const {
 }
 
 Recipe LiveWeight::recipe(bool backward) const {
-  if (const LazyWeight::Pointer weight = merged()) return {weight->for_use(backward)};
-  return recipe_over(cell_->weight()->for_use(backward));
+  const LazyWeight::Pointer weight = merged();
+  if (!weight) return recipe_over(cell_->weight()->for_use(backward));
+  return {.base = weight->for_use(backward), .matmul = cell_->matmul()};
+}
+
+Recipe LiveWeight::recipe_outline() const {
+  const LazyWeight::Pointer weight = merged();
+  return weight ? Recipe{.base = weight->form(), .matmul = cell_->matmul()} : outline();
 }
 
 Recipe LiveWeight::recipe_over(Weight base) const {
-  Recipe recipe{std::move(base)};
+  Recipe recipe{.base = std::move(base), .matmul = cell_->matmul()};
   for (std::shared_ptr<const Edit>& edit : edits()) {
     if (edit->width) recipe.shape[1] = std::max(recipe.shape[1], *edit->width);
     if (const double strength = strength_of(*edit); strength != 0)
@@ -171,9 +177,8 @@ std::shared_ptr<LiveWeight> LiveWeight::to(at::Device device) const {
   const LazyWeight::Pointer base = cell_->weight();
   // Other weights' edits may read this cell.
   const bool keeps_cell = !edits().empty() && base->device() == device;
-  auto moved = std::make_shared<LiveWeight>(
-      keeps_cell ? cell_ : std::make_shared<WeightCell>(base->to(device), cell_->requested()),
-      edits());
+  auto moved =
+      std::make_shared<LiveWeight>(keeps_cell ? cell_ : cell_->holding(base->to(device)), edits());
   moved->move_edits(device);
   if (const LazyWeight::Pointer weight = merged()) moved->set_merged(weight->to(device));
   return moved;

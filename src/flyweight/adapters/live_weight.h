@@ -15,8 +15,9 @@ using LiveWeights = std::map<std::string, std::shared_ptr<LiveWeight>>;
 class WeightCell {
  public:
   explicit WeightCell(LazyWeight::Pointer weight,
-                      std::optional<Quantization> requested = std::nullopt)
-      : weight_(std::move(weight)), requested_(requested) {}
+                      std::optional<Quantization> requested = std::nullopt,
+                      Matmul matmul = Matmul::kPrecise)
+      : weight_(std::move(weight)), requested_(requested), matmul_(matmul) {}
 
   [[nodiscard]] LazyWeight::Pointer weight() const;
 
@@ -25,10 +26,19 @@ class WeightCell {
 
   void store(LazyWeight::Pointer weight, std::optional<Quantization> requested);
 
+  [[nodiscard]] Matmul matmul() const { return matmul_; }
+  void set_matmul(Matmul matmul) { matmul_ = matmul; }
+
+  /// A cell with the same settings.
+  [[nodiscard]] std::shared_ptr<WeightCell> holding(LazyWeight::Pointer weight) const {
+    return std::make_shared<WeightCell>(std::move(weight), requested(), matmul());
+  }
+
  private:
   mutable std::mutex mutex_;
   LazyWeight::Pointer weight_;
   std::optional<Quantization> requested_;
+  std::atomic<Matmul> matmul_;
 };
 
 /// One tensor of a running model: a base weight, the edits of the adapters on it, and perhaps their
@@ -47,6 +57,9 @@ class LiveWeight {
   /// What a layer uses: the merged weight, or the base and the edits. If the weight is streamed,
   /// this holds its staging buffer.
   [[nodiscard]] Recipe recipe(bool backward = false) const;
+
+  /// An outline of `recipe`.
+  [[nodiscard]] Recipe recipe_outline() const;
 
   /// The edits over `base`, which is some form of the base weight.
   [[nodiscard]] Recipe recipe_over(Weight base) const;

@@ -9,8 +9,7 @@
 #include <sstream>
 
 #include "flyweight/io/mapping.h"
-#include "flyweight/kernels/cpu/rounding.h"
-#include "flyweight/quant/kernel_bridge.h"
+#include "flyweight/quant/devices.h"
 
 namespace flyweight {
 namespace {
@@ -22,59 +21,94 @@ std::uint32_t seed_of(const std::string& name) {
   return hash;
 }
 
-kernels::MatrixView view_of(const Weight& weight) { return as_matrix(weight).view(); }
-
-/// A recipe's values as the kernels take them: LoRAs as factors, and anything else summed first.
-class ExactValues {
+/// One merge, on the base's device if that has kernels. LoRAs stay factors; anything else is summed
+/// first. Nothing here waits for the device.
+class Merger {
  public:
-  /// `base` is the recipe's, readable and as wide as the recipe.
-  ExactValues(const Recipe& recipe, const Weight& base, std::int32_t rotation)
-      : start_(recipe.is_row_local()
-                   ? base
-                   : readable(Weight(recipe.values(at::kFloat, at::kCPU)).rotated(rotation))) {
-    if (!recipe.is_row_local()) return;
+  Merger(const Recipe& recipe, const std::string& name, const MergeOptions& options)
+      : base_(recipe.base),
+        device_(has_kernels(base_.device()) ? base_.device() : at::kCPU),
+        storage_(options.storage.value_or(writable_storage(base_))),
+        layout_(base_.layout().as(storage_.format).with_shape(recipe.shape)),
+        seed_(seed_of(name)),
+        stochastic_(options.rounding ? options.rounding == Rounding::kStochastic
+                                     : traits(storage_.format).precision_bits <=
+                                           traits(base_.format()).precision_bits),
+        before_(as_codes_see_it(base_.shape() == recipe.shape
+                                    ? base_.to(device_)
+                                    : Weight(recipe.base_values(device_)))),
+        start_(recipe.is_row_local()
+                   ? before_
+                   : as_codes_see_it(Weight(recipe.values(at::kFloat, device_)))) {
+    if (recipe.is_row_local()) join_factors(recipe);
+  }
+
+  [[nodiscard]] at::Tensor choose_scales() const {
+    if (storage_.scaling == Scaling::kNone) return {};
+    at::Tensor peaks = kernel_output({row_count(layout_.shape)}, at::kFloat, device_).zero_();
+    run_on(device_, kernels::MeasureMerged{exact(), peaks.data_ptr<float>()});
+    if (storage_.scaling == Scaling::kTensor) peaks = peaks.amax();
+    at::Tensor fresh = scales_for_peaks(peaks, storage_.format);
+    if (base_.format() != storage_.format || base_.scaling() != storage_.scaling) return fresh;
+    const at::Tensor stored = base_.scales().to(device_);
+    const at::Tensor fill = peaks.div(stored.abs().mul(traits(storage_.format).largest_code));
+    // The slack is for the largest weight itself, which decodes and encodes with an ulp of error.
+    const at::Tensor fits = fill.le(1 + 1e-6);
+    // Zeros are stored with a scale of one, which would be far too coarse for what is added to
+    // them.
+    const at::Tensor placeholder = stored.eq(1).logical_and_(fill.lt(0.1));
+    return at::where(fits.logical_and(placeholder.logical_not()), stored, fresh);
+  }
+
+  /// The weight, and a kernels::RoundingSums for each row.
+  [[nodiscard]] std::pair<Weight, at::Tensor> round(const at::Tensor& scales) const {
+    const Weight codes(weight_storage(layout_.shape, traits(storage_.format).code_type, device_),
+                       scales);
+    at::Tensor sums =
+        kernel_output({row_count(layout_.shape), sizeof(kernels::RoundingSums)}, at::kByte, device_)
+            .zero_();
+    run_on(device_,
+           kernels::RoundMerged{exact(), as_matrix(before_).view(), as_matrix(codes), stochastic_,
+                                seed_, static_cast<kernels::RoundingSums*>(sums.data_ptr())});
+    release_pages(base_.codes());
+    return {Weight(codes.codes(), codes.scales(), layout_).to(base_.device()), std::move(sums)};
+  }
+
+ private:
+  [[nodiscard]] Weight as_codes_see_it(const Weight& weight) const {
+    return readable(weight.rotated(layout_.rotation));
+  }
+
+  void join_factors(const Recipe& recipe) {
     std::vector<at::Tensor> ups;
     std::vector<at::Tensor> downs;
     for (const auto& [edit, strength] : recipe.steps) {
-      ups.push_back(edit->patch["up"].to(at::kCPU, at::kFloat).mul(strength * edit->patch.scale));
-      downs.push_back(as_rows(edit->patch["down"]).to(at::kCPU, at::kFloat));
+      ups.push_back(edit->patch["up"].to(device_, at::kFloat).mul(strength * edit->patch.scale));
+      downs.push_back(as_rows(edit->patch["down"]).to(device_, at::kFloat));
     }
     const std::int64_t columns = column_count(recipe.shape);
     up_ = at::cat(ups, 1).contiguous();
     down_ = at::constant_pad_nd(
-                Weight(at::cat(downs)).rotated(rotation).decode(at::kFloat),
+                Weight(at::cat(downs)).rotated(layout_.rotation).decode(at::kFloat),
                 {0, kernels::round_up(columns, kernels::MergedValues::kDownPadding) - columns})
                 .contiguous();
   }
 
-  [[nodiscard]] kernels::MergedValues view() const {
-    if (!up_.defined()) return {view_of(start_)};
-    return {view_of(start_), up_.size(1), up_.const_data_ptr<float>(),
-            down_.const_data_ptr<float>()};
+  [[nodiscard]] kernels::MergedValues exact() const {
+    const kernels::MatrixView start = as_matrix(start_).view();
+    if (!up_.defined()) return {start};
+    return {start, up_.size(1), up_.const_data_ptr<float>(), down_.const_data_ptr<float>()};
   }
 
- private:
-  Weight start_;
-  at::Tensor up_;
-  at::Tensor down_;
+  Weight base_;
+  at::Device device_;
+  Quantization storage_;
+  Layout layout_;
+  std::uint32_t seed_;
+  bool stochastic_;
+  Weight before_, start_;
+  at::Tensor up_, down_;
 };
-
-at::Tensor scales_for(const kernels::MergedValues& exact, const Weight& base,
-                      Quantization storage) {
-  if (storage.scaling == Scaling::kNone) return {};
-  at::Tensor peaks = kernel_output({exact.start.rows}, at::kFloat).zero_();
-  kernels::measure_merged(exact, peaks.data_ptr<float>(), torch_threads());
-  if (storage.scaling == Scaling::kTensor) peaks = peaks.amax();
-  at::Tensor fresh = scales_for_peaks(peaks, storage.format);
-  if (base.format() != storage.format || base.scaling() != storage.scaling) return fresh;
-  const at::Tensor stored = base.scales().cpu();
-  const at::Tensor fill = peaks.div(stored.abs().mul(traits(storage.format).largest_code));
-  // The slack is for the largest weight itself, which decodes and encodes with an ulp of error.
-  const at::Tensor fits = fill.le(1 + 1e-6);
-  // Zeros are stored with a scale of one, which would be far too coarse for what is added to them.
-  const at::Tensor placeholder = stored.eq(1).logical_and_(fill.lt(0.1));
-  return at::where(fits.logical_and(placeholder.logical_not()), stored, fresh);
-}
 
 }  // namespace
 
@@ -114,32 +148,20 @@ MergedWeight merge(const Recipe& recipe, const std::string& name, const MergeOpt
   if (recipe.is_bare()) return {options.storage ? quantize(base, storage) : base, {}};
   if (storage.format == Format::kF64)
     return {Weight(recipe.values(at::kDouble, base.device())), {}};
-  const bool no_finer =
-      traits(storage.format).precision_bits <= traits(base.format()).precision_bits;
-  const bool stochastic = options.rounding ? options.rounding == Rounding::kStochastic : no_finer;
 
-  const Layout layout = base.layout().as(storage.format).with_shape(recipe.shape);
-  const Weight before = readable(
-      (base.shape() == recipe.shape ? base.to(at::kCPU) : Weight(recipe.base_values(at::kCPU)))
-          .rotated(layout.rotation));
-  const ExactValues exact(recipe, before, layout.rotation);
-  const Weight result(weight_storage(recipe.shape, traits(storage.format).code_type),
-                      scales_for(exact.view(), base, storage));
-  std::vector<kernels::RoundingSums> sums(row_count(recipe.shape));
-  kernels::round_merged(
-      {exact.view(), view_of(before), as_matrix(result), stochastic, seed_of(name), sums.data()},
-      torch_threads());
-  release_pages(base.codes());
-
+  const Merger merger(recipe, name, options);
+  const auto [result, on_device] = merger.round(merger.choose_scales());
+  const at::Tensor sums = on_device.cpu();
   MergeQuality quality;
-  for (const kernels::RoundingSums& row : sums) {
+  for (const kernels::RoundingSums& row :
+       std::span(static_cast<const kernels::RoundingSums*>(sums.const_data_ptr()), sums.size(0))) {
     TORCH_CHECK_VALUE(row.peak <= traits(storage.format).largest_code * (1 + 1e-5),
                       "Merging gives ", name, " a value of ", row.peak, ", which ",
                       traits(storage.format).name,
                       " cannot hold. Lower the strength, or use a wider or a scaled format.");
     quality += {row.delta_energy, row.overlap, row.error_energy};
   }
-  return {Weight(result.codes(), result.scales(), layout).to(base.device()), quality};
+  return {result, quality};
 }
 
 namespace {
@@ -155,8 +177,14 @@ MergeQuality merge_in_place(LiveWeight& weight, const std::string& name,
   const MergedWeight result = merge(weight.recipe_over(base->values()), name, options);
   const auto merged = std::make_shared<LazyWeight>(
       base, outline(result.weight.layout(), result.weight.scaling()),
-      [edits = weight.snapshot(), name, options](const Weight& source) {
-        return merge(edits->recipe_over(source), name, options).weight;
+      [edits = weight.snapshot(), name, options, scales = result.weight.scales(),
+       on_device = std::make_shared<DeviceCopy>()](const Weight& source) {
+        // What has been measured and checked once need not be again.
+        const Recipe recipe = edits->recipe_over(source);
+        return source.format() == Format::kF64 ? merge(recipe, name, options).weight
+                                               : Merger(recipe, name, options)
+                                                     .round(on_device->of(scales, source.device()))
+                                                     .first;
       });
   base->drop();  // it can be made again
   if (!merged->residence()) merged->keep(result.weight);

@@ -56,6 +56,12 @@ void Strength::set(double value) {
   value_.store(static_cast<float>(value), std::memory_order_relaxed);
 }
 
+Matmul parse_matmul(std::string_view text) {
+  if (text == "precise") return Matmul::kPrecise;
+  TORCH_CHECK_VALUE(text == "fast", "Unknown matmul '", text, "'. Use precise or fast.");
+  return Matmul::kFast;
+}
+
 bool Recipe::is_sum_of_products() const {
   return base.shape() == shape && std::ranges::all_of(steps, [](const Step& step) {
            return step.edit->patch.algebra->has_product() && !step.edit->transposed &&

@@ -46,6 +46,11 @@ struct Edit {
 
 using Edits = std::vector<std::shared_ptr<const Edit>>;
 
+/// Whether a linear layer may round its input to 8 bits, where that is faster.
+enum class Matmul : std::uint8_t { kPrecise, kFast };
+
+Matmul parse_matmul(std::string_view text);
+
 /// A weight and what acts on it at one moment. Immutable.
 struct Recipe {
   struct Step {
@@ -57,6 +62,7 @@ struct Recipe {
   std::vector<Step> steps = {};
   std::vector<std::int64_t> shape =
       base.shape().vec();  ///< wider than the base's if an edit widens it
+  Matmul matmul = Matmul::kPrecise;
 
   /// Whether the base is all there is.
   [[nodiscard]] bool is_bare() const { return steps.empty() && base.shape() == shape; }

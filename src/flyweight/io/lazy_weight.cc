@@ -50,7 +50,8 @@ Weight LazyWeight::values() const {
 
 Weight LazyWeight::made_from(const at::Tensor& root_codes) const {
   if (parent_) return step_(parent_->made_from(root_codes));
-  return {root_codes, memory_ ? memory_->scales() : file_scales_, form_.layout()};
+  const at::Tensor& scales = memory_ ? memory_->scales() : file_scales_;
+  return {root_codes, device_scales_.of(scales, root_codes.device()), form_.layout()};
 }
 
 std::optional<Weight> LazyWeight::kept() const {

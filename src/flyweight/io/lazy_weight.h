@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "flyweight/io/mapping.h"
+#include "flyweight/quant/device_copy.h"
 #include "flyweight/quant/quantize.h"
 
 namespace flyweight {
@@ -80,6 +81,7 @@ class LazyWeight : public std::enable_shared_from_this<LazyWeight> {
   Pointer parent_;
   Step step_;
 
+  mutable DeviceCopy device_scales_;
   mutable std::mutex mutex_;
   mutable std::optional<Weight> kept_;
   std::shared_ptr<Residence> residence_;

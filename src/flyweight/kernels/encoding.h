@@ -63,10 +63,31 @@ constexpr std::int64_t bytes_for(Encoding encoding, std::int64_t values) {
   return values / block_size(encoding).values * block_size(encoding).bytes;
 }
 
+/// The values that an encoding without blocks can hold.
+struct Grid {
+  float relative_step;  ///< their spacing, relative to the power of two below
+  float least_step;
+  float largest;
+};
+
+constexpr Grid grid_of(Encoding encoding) {
+  switch (encoding) {
+    case Encoding::kF32: return {0x1p-23F, 0x1p-126F, 0x1.FFFFFEp127F};
+    case Encoding::kF16: return {0x1p-10F, 0x1p-24F, 65504};
+    case Encoding::kBF16: return {0x1p-7F, 0x1p-126F, 0x1.FEp127F};
+    case Encoding::kE4M3: return {0x1p-3F, 0x1p-9F, 448};
+    case Encoding::kE5M2: return {0x1p-2F, 0x1p-16F, 57344};
+    default: return {0, 1, 127};
+  }
+}
+
+template <Encoding kEncoding>
+using EncodingTag = std::integral_constant<Encoding, kEncoding>;
+
 /// Calls `body` with the encoding as a constant, if it lies from `kFirst` to `kLast`.
 template <Encoding kFirst, Encoding kLast = kLastEncoding, class Body>
 constexpr void with_encoding(Encoding encoding, const Body& body) {
-  if (encoding == kFirst) return body(std::integral_constant<Encoding, kFirst>());
+  if (encoding == kFirst) return body(EncodingTag<kFirst>());
   if constexpr (kFirst != kLast) {
     with_encoding<static_cast<Encoding>(static_cast<int>(kFirst) + 1), kLast>(encoding, body);
   }

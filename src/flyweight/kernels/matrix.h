@@ -50,6 +50,14 @@ struct BasicMatrix {
     return part;
   }
 
+  /// Not for packed matrices.
+  [[nodiscard]] constexpr BasicMatrix columns_from(std::int64_t first, std::int64_t count) const {
+    BasicMatrix part = *this;
+    part.data += first * block_size(encoding).bytes;
+    part.columns = count;
+    return part;
+  }
+
   [[nodiscard]] constexpr BasicMatrix<const Byte> view() const {
     return {data,   encoding,     rows,      columns,      row_stride_bytes,
             scales, scale_stride, tile_rows, tile_columns, rotation};

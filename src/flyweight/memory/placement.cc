@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <atomic>
 
+#include "flyweight/memory/pinned_slabs.h"
 #include "flyweight/memory/size.h"
 #include "flyweight/memory/streamer.h"
 
@@ -80,6 +81,7 @@ at::Device device_named(const std::string& name) {
 
 Streamer::Source source_in_memory(const at::Tensor& codes) {
   return {static_cast<std::int64_t>(codes.nbytes()), [codes](std::span<std::byte> buffer) {
+            if (PinnedSlabs::holds(codes)) return codes;
             return at::from_blob(buffer.data(), codes.sizes(), codes.scalar_type()).copy_(codes);
           }};
 }
@@ -96,6 +98,8 @@ class PlannedResidence : public Residence {
   struct Seat {
     std::shared_ptr<Streamer> streamer;  ///< null if nothing is staged for this weight
     std::size_t item = 0;
+    std::shared_ptr<PinnedSlabs> slabs =
+        nullptr;  ///< its block's, if that is kept on the host for a GPU
   };
 
   PlannedResidence(std::shared_ptr<Placement::Shared> shared, const PlacedBlock& block, bool fixed,
@@ -133,7 +137,8 @@ class PlannedResidence : public Residence {
       staged_from_ = weight.weak_from_this();
       seat_.streamer->set_source(seat_.item, source_in_memory(kept.codes()));
     }
-    return kept.with_codes(seat_.streamer->fetch(seat_.item, backward));
+    return {seat_.streamer->fetch(seat_.item, backward), device_scales_.of(kept.scales(), device_),
+            kept.layout()};
   }
 
   /// Arranges for kept values to be let go of when their component gives way.
@@ -149,6 +154,9 @@ class PlannedResidence : public Residence {
   Weight keep(const LazyWeight& weight, at::Device home) {
     if (weight.kept()) return weight.values().to(home);
     Weight values = weight.values().to(home);
+    // What lives in memory anyway is not held twice.
+    if (seat_.slabs && !weight.memory())
+      values = values.with_codes(seat_.slabs->copy_of(values.codes()));
     weight.keep(values);
     watch(weight);
     const std::scoped_lock lock(mutex_);
@@ -165,11 +173,32 @@ class PlannedResidence : public Residence {
   const Seat seat_;
   std::mutex mutex_;
   std::weak_ptr<const LazyWeight> staged_from_;
+  DeviceCopy device_scales_;
 };
 
 bool is_staged(const ModelTensor& tensor, const PlacedBlock& block) {
   return tensor.can_stream() && block.streams() && !tensor.weight->stored()->device().is_meta() &&
          (!block.runs_on_cpu() || tensor.weight->stored()->root().file());
+}
+
+/// For each block that a CUDA device streams from host memory, one slab. Null for the others.
+std::vector<std::shared_ptr<PinnedSlabs>> slabs_of_blocks(std::span<const ModelTensor> tensors,
+                                                          const Inventory& inventory,
+                                                          const Plan& plan) {
+  std::vector<std::int64_t> bytes(plan.blocks.size());
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    if (!tensors[i].can_stream()) continue;
+    const LazyWeight::Pointer weight = tensors[i].weight->stored();
+    if (!weight->memory())
+      bytes[inventory.block_of[i]] += PinnedSlabs::room_for(weight->form().stored_bytes());
+  }
+  std::vector<std::shared_ptr<PinnedSlabs>> slabs(bytes.size());
+  for (std::size_t i = 0; i < bytes.size(); ++i) {
+    const at::Device device = device_named(plan.blocks[i].device);
+    if (device.is_cuda() && plan.blocks[i].home == Home::kHost)
+      slabs[i] = std::make_shared<PinnedSlabs>(device, bytes[i]);
+  }
+  return slabs;
 }
 
 /// Gives a weight and all that it is made from their residence, and drops what has no place there.
@@ -223,13 +252,16 @@ Placement::Placement(std::span<const ModelTensor> tensors, const Inventory& inve
         count);
   }
 
+  const auto slabs = slabs_of_blocks(tensors, inventory, plan);
+
   // A merged weight's base may be a tied layer's own weight, whose residence must win.
   std::ranges::stable_partition(
       order, [&](std::size_t i) { return tensors[i].weight->merged() != nullptr; });
   for (const std::size_t i : order) {
     const LazyWeight::Pointer weight = tensors[i].weight->stored();
     PlannedResidence::Seat seat;
-    if (item_of.contains(i)) seat = {shared_->streamers.at(memory_of(i)), item_of.at(i)};
+    if (item_of.contains(i))
+      seat = {shared_->streamers.at(memory_of(i)), item_of.at(i), slabs[inventory.block_of[i]]};
     if (seat.streamer && block_of(i).home == Home::kSource)
       seat.streamer->set_source(seat.item, source_of(weight->root()));
     settle(weight,

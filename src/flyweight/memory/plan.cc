@@ -131,12 +131,15 @@ std::int64_t keep_evenly(const Blocks& blocks, Cost cost, std::int64_t room, Hom
 /// Keeps what fits of `blocks` in one memory. `transfer_bytes` is the largest that streaming the
 /// others would need. Afterwards the memory's free bytes are negative if that cannot work.
 void fill(Plan& plan, MemoryUse& memory, const Blocks& blocks, Cost cost, Home home,
-          std::int64_t transfer_bytes, bool least_staging) {
+          std::int64_t transfer_bytes, const Budgets& budgets, bool least_staging) {
   const std::map<std::string, Blocks> components = by_component(blocks);
   std::int64_t largest_component = 0;
   for (const auto& [name, group] : components)
     largest_component = std::max(largest_component, total(group, cost));
-  if (largest_component > std::max<std::int64_t>(0, memory.free_bytes())) {
+  const auto room_left = [&] {
+    return budgets.used_once ? 0 : std::max<std::int64_t>(0, memory.free_bytes());
+  };
+  if (largest_component > room_left()) {
     // Four transfers in flight hide the unevenness of layers.
     const std::int64_t ample =
         std::max(2 * transfer_bytes, std::min(4 * transfer_bytes, 512 * kMiB));
@@ -144,7 +147,7 @@ void fill(Plan& plan, MemoryUse& memory, const Blocks& blocks, Cost cost, Home h
         std::clamp(least_staging ? 0 : memory.free_bytes(), transfer_bytes, ample);
     memory.staging_bytes += staging;
   }
-  const std::int64_t room = std::max<std::int64_t>(0, memory.free_bytes());
+  const std::int64_t room = room_left();
   std::int64_t all_kept = 0;
   std::int64_t most_kept = 0;
   for (const auto& [name, group] : components) {
@@ -167,19 +170,21 @@ Plan draft(const std::vector<BlockSizes>& sizes, const Budgets& budgets, bool le
   // A pipeline's other models are in the plan, so their room on the first device is theirs to use.
   const bool alone = by_component(select(plan, [](const auto&) { return true; })).size() == 1;
 
-  MemoryUse host{"ram", budgets.ram_bytes};
+  MemoryUse host{
+      .name = "ram", .budget_bytes = budgets.ram_bytes, .taken_bytes = budgets.taken_ram_bytes};
   for (const DeviceBudget& device : budgets.devices) {
     if (device.is_cpu()) continue;
     const Blocks blocks =
         select(plan, [&](const PlacedBlock& b) { return b.device == device.name; });
     const bool is_first = &device == &budgets.devices.front();
-    MemoryUse memory{device.name, device.bytes};
+    MemoryUse memory{
+        .name = device.name, .budget_bytes = device.bytes, .taken_bytes = device.taken_bytes};
     memory.fixed_bytes = total(blocks, &BlockSizes::fixed_bytes);
     memory.scratch_bytes = largest(blocks, &BlockSizes::device_scratch_bytes);
     memory.reserve_bytes = reserve_for(budgets, device.bytes) +
                            (is_first && alone ? room_for_other_models(budgets) : 0);
     fill(plan, memory, blocks, &BlockSizes::weight_bytes, Home::kDevice,
-         largest(blocks, &BlockSizes::staging_bytes), least_staging);
+         largest(blocks, &BlockSizes::staging_bytes), budgets, least_staging);
     host.staging_bytes += pinned_bytes(memory.staging_bytes);
     plan.memories.push_back(memory);
   }
@@ -200,7 +205,7 @@ Plan draft(const std::vector<BlockSizes>& sizes, const Budgets& budgets, bool le
   const Blocks from_files =
       select(plan, [](const PlacedBlock& b) { return b.runs_on_cpu() && b.sizes.host_bytes > 0; });
   fill(plan, host, homeless, &BlockSizes::host_bytes, Home::kHost,
-       largest(from_files, &BlockSizes::staging_bytes), least_staging);
+       largest(from_files, &BlockSizes::staging_bytes), budgets, least_staging);
   plan.memories.push_back(host);
   return plan;
 }
@@ -212,6 +217,7 @@ std::int64_t& budget_of(Budgets& budgets, const std::string& memory) {
 
 [[noreturn]] void refuse(const std::vector<BlockSizes>& blocks, Budgets budgets) {
   std::string message;
+  std::int64_t shortfall_bytes = 0;
   const std::size_t memories = draft(blocks, budgets, true).memories.size();
   for (std::size_t i = 0; i < memories; ++i) {
     const auto use = [&] { return draft(blocks, budgets, true).memories[i]; };
@@ -225,18 +231,22 @@ std::int64_t& budget_of(Budgets& budgets, const std::string& memory) {
       (use().free_bytes() >= 0 ? enough : too_little) = budget;
     }
     budget = enough;
+    shortfall_bytes += enough - given.budget_bytes;
     const MemoryUse least = use();
     const std::int64_t unit = enough < 16 * kMiB ? 1024 : kMiB;
     message += c10::str(
         message.empty() ? "" : " ", "A ", given.name == "ram" ? "ram" : given.name + " vram",
         " budget of ", size_text(given.budget_bytes), " is too small. The smallest that works is ",
-        kernels::ceil_div(enough, unit), unit == kMiB ? "MiB" : "KiB", " (", enough,
-        " bytes): ", size_text(least.weight_bytes), " of weights that must stay in memory, ",
+        kernels::ceil_div(enough, unit), unit == kMiB ? "MiB" : "KiB", " (", enough, " bytes): ",
+        least.taken_bytes == 0
+            ? ""
+            : size_text(least.taken_bytes) + " for the program and what else it holds, ",
+        size_text(least.weight_bytes), " of weights that must stay in memory, ",
         size_text(least.fixed_bytes), " of adapters, norms and biases, ",
         size_text(least.staging_bytes + least.scratch_bytes),
         " of staging and scratch, and a reserve of ", size_text(least.reserve_bytes), ".");
   }
-  C10_THROW_ERROR(ValueError, message);
+  throw BudgetError(message, shortfall_bytes);
 }
 
 void check(const std::vector<BlockSizes>& blocks, const Budgets& budgets) {

@@ -1,6 +1,8 @@
 // Where each block lives and runs: a pure function of sizes, devices and budgets.
 #pragma once
 
+#include <c10/util/Exception.h>
+
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -28,6 +30,7 @@ struct DeviceBudget {
   std::string name;
   /// For a CPU this only weighs the split, and 0 leaves that to the plan.
   std::int64_t bytes = 0;
+  std::int64_t taken_bytes = 0;  ///< of a GPU's budget, by what is not in the plan
 
   [[nodiscard]] bool is_cpu() const { return name.starts_with("cpu"); }
 };
@@ -39,6 +42,8 @@ struct Budgets {
   std::optional<std::int64_t> reserve_bytes;
   /// Left free on the first of several GPUs. By default it suits FLUX's text encoders and VAE.
   std::optional<std::int64_t> other_models_bytes;
+  std::int64_t taken_ram_bytes = 0;  ///< of `ram_bytes`, by what is not in the plan
+  bool used_once = false;            ///< each weight is, so none is worth keeping
 };
 
 enum class Home : std::uint8_t {
@@ -69,10 +74,11 @@ struct MemoryUse {
   std::int64_t staging_bytes = 0;
   std::int64_t scratch_bytes = 0;
   std::int64_t reserve_bytes = 0;
+  std::int64_t taken_bytes = 0;
 
   [[nodiscard]] std::int64_t free_bytes() const {
     return budget_bytes - weight_bytes - fixed_bytes - staging_bytes - scratch_bytes -
-           reserve_bytes;
+           reserve_bytes - taken_bytes;
   }
 };
 
@@ -88,7 +94,19 @@ struct Plan {
   [[nodiscard]] std::string json() const;
 };
 
-/// Throws if the budgets cannot work, with the smallest that would.
+/// Its message gives the smallest budgets that would work.
+class BudgetError : public c10::ValueError {
+ public:
+  BudgetError(const std::string& message, std::int64_t shortfall_bytes)
+      : c10::ValueError(message), shortfall_bytes_(shortfall_bytes) {}
+
+  [[nodiscard]] std::int64_t shortfall_bytes() const { return shortfall_bytes_; }
+
+ private:
+  std::int64_t shortfall_bytes_;
+};
+
+/// Throws a BudgetError if the budgets cannot work.
 Plan make_plan(const std::vector<BlockSizes>& blocks, const Budgets& budgets);
 
 }  // namespace flyweight

@@ -1,5 +1,7 @@
 #include "flyweight/ops/attention.h"
 
+#include <ATen/ops/scaled_dot_product_attention.h>
+
 #include <cmath>
 
 #include "flyweight/kernels/cpu/attention.h"
@@ -53,6 +55,23 @@ std::optional<at::Tensor> attention_on_cpu(const at::Tensor& query, const at::Te
   const auto factor = static_cast<float>(scale.value_or(1 / std::sqrt(query.size(3))));
   if (!kernels::attention(heads, factor, tolerance, torch_threads())) return std::nullopt;
   return output;
+}
+
+at::Tensor attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                     std::int64_t heads, const AttentionOptions& options) {
+  const auto split = [heads](const at::Tensor& tokens) {
+    return tokens.unflatten(1, {heads, -1}).unsqueeze(0).transpose(1, 2);
+  };
+  const at::Tensor q = split(query);
+  const at::Tensor k = split(key);
+  const at::Tensor v = split(value);
+  const std::optional<at::Tensor> bias =
+      options.bias.defined() ? std::optional(options.bias.unsqueeze(0)) : std::nullopt;
+  std::optional<at::Tensor> output;
+  if (!bias && !options.causal) output = attention_on_cpu(q, k, v, options.scale);
+  if (!output)
+    output = at::scaled_dot_product_attention(q, k, v, bias, 0, options.causal, options.scale);
+  return output->squeeze(0).transpose(0, 1).flatten(1);
 }
 
 }  // namespace flyweight

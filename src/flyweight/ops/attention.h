@@ -11,4 +11,14 @@ namespace flyweight {
 std::optional<at::Tensor> attention_on_cpu(const at::Tensor& query, const at::Tensor& key,
                                            const at::Tensor& value, std::optional<double> scale);
 
+struct AttentionOptions {
+  std::optional<double> scale = std::nullopt;  ///< one over the root of a head's width if not given
+  at::Tensor bias = {};                        ///< [heads, tokens, tokens], added to the logits
+  bool causal = false;
+};
+
+/// Self-attention on [tokens, heads * width], in the fastest way that the device has.
+at::Tensor attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                     std::int64_t heads, const AttentionOptions& options = {});
+
 }  // namespace flyweight

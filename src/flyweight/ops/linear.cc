@@ -5,7 +5,8 @@
 #include "flyweight/adapters/algebras/lora.h"
 #include "flyweight/kernels/cpu/linear.h"
 #include "flyweight/ops/cast.h"
-#include "flyweight/quant/kernel_bridge.h"
+#include "flyweight/ops/fast_product.h"
+#include "flyweight/quant/devices.h"
 
 namespace flyweight {
 namespace {
@@ -21,18 +22,36 @@ void check_shapes(const at::Tensor& input, const Recipe& weight, const at::Tenso
               " cannot have a bias of shape ", bias.sizes(), ".");
 }
 
-/// [tokens, last dimension].
-at::Tensor as_tokens(const at::Tensor& tensor) {
-  if (tensor.dim() == 2) return tensor;
-  return tensor.reshape(
-      {c10::multiply_integers(tensor.sizes().slice(0, tensor.dim() - 1)), tensor.size(-1)});
+std::optional<std::string_view> cpu_kernel_obstacle(const Weight& weight,
+                                                    at::ScalarType input_type) {
+  if (!is_activation_type(input_type)) return "the input is not f32, bf16 or f16";
+  if (!traits(weight.format()).encoding) return "the weight is f64";
+  if (!weight.has_whole_rows()) return "the weight's blocks straddle its rows";
+  if (weight.layout().rotation > kernels::kMostRotation) return "its rotation is wider than 256";
+  // Such a layer gives PyTorch's own bits, with or without an adapter at strength zero.
+  if (weight.is_plain(input_type)) return "the weight is stored in the input's type";
+  return std::nullopt;
 }
 
-/// Adds one step's product to `output`, which is contiguous.
-void add_product(const at::Tensor& output, const at::Tensor& input, const Recipe::Step& step) {
+at::Tensor new_output(const at::Tensor& input, const Recipe& weight) {
+  at::DimVector shape(input.sizes());
+  shape.back() = weight.shape[0];
+  return kernel_output(shape, input.scalar_type(), input.device());
+}
+
+/// Adds one step's product to `output`, which is contiguous, and uninitialised if `is_first`.
+void add_product(const at::Tensor& output, const at::Tensor& input, const Recipe::Step& step,
+                 bool is_first = false) {
   const Edit& edit = *step.edit;
-  const at::Tensor product = edit.patch.algebra->product(edit.patch, as_tokens(input));
   const at::Tensor tokens = as_tokens(output);
+  if (is_low_rank(edit.patch)) {
+    const at::Tensor hidden = as_tokens(input).mm(as_rows(edit.patch.as("down", input)).t());
+    tokens.addmm_(hidden, edit.patch.as("up", input).t(), is_first ? 0 : 1,
+                  step.strength * edit.patch.scale);
+    return;
+  }
+  if (is_first) tokens.zero_();
+  const at::Tensor product = edit.patch.algebra->product(edit.patch, as_tokens(input));
   if (edit.pieces.empty()) tokens.add_(product, step.strength);
   std::int64_t column = 0;
   for (const Edit::Piece& piece : edit.pieces) {
@@ -50,8 +69,7 @@ bool kernel_can_fuse(const Patch& patch) {
 
 at::Tensor linear_with_kernel(const at::Tensor& input, const Recipe& weight,
                               const at::Tensor& bias) {
-  at::Tensor tokens = as_tokens(input.resolve_neg());
-  if (tokens.stride(1) != 1) tokens = tokens.contiguous();
+  const at::Tensor tokens = as_kernel_tokens(input);
   const at::Tensor wide_bias = bias.defined() ? bias.to(at::kCPU, at::kFloat).contiguous() : bias;
   std::vector<kernels::LowRankView> low_rank;
   for (const auto& [edit, strength] : weight.steps) {
@@ -59,9 +77,7 @@ at::Tensor linear_with_kernel(const at::Tensor& input, const Recipe& weight,
     low_rank.push_back({as_matrix(edit->patch["down"]).view(), as_matrix(edit->patch["up"]).view(),
                         static_cast<float>(strength * edit->patch.scale)});
   }
-  at::DimVector shape(input.sizes());
-  shape.back() = weight.shape[0];
-  at::Tensor output = kernel_output(shape, input.scalar_type());
+  at::Tensor output = new_output(input, weight);
   kernels::linear({as_matrix(tokens).view(), as_matrix(weight.base).view(),
                    wide_bias.defined() ? wide_bias.const_data_ptr<float>() : nullptr, low_rank,
                    as_matrix(as_tokens(output))},
@@ -74,31 +90,70 @@ at::Tensor linear_with_kernel(const at::Tensor& input, const Recipe& weight,
 
 }  // namespace
 
-std::optional<std::string_view> cpu_kernel_obstacle(const Weight& weight, at::ScalarType input_type,
-                                                    at::Device input_device) {
-  if (!input_device.is_cpu()) return "the input is not on the CPU";
-  if (input_type != at::kFloat && input_type != at::kBFloat16 && input_type != at::kHalf) {
-    return "the input is not f32, bf16 or f16";
-  }
-  if (!weight.has_whole_rows()) return "the weight's blocks straddle its rows";
-  if (!kernels_can_read(weight))
-    return "the weight is not on the CPU, is f64, or is rotated in groups over 256";
-  // Such a layer gives PyTorch's own bits, with or without an adapter at strength zero.
-  if (weight.is_plain(input_type)) return "the weight is stored in the input's type";
-  return std::nullopt;
+std::string LinearPath::text() const {
+  constexpr std::array kNames{"8-bit", "CPU kernel", "torch"};
+  const std::string_view reason = not_eight_bit.empty() ? not_cpu_kernel : not_eight_bit;
+  const std::string name = kNames.at(static_cast<std::size_t>(kind));
+  return reason.empty() ? name : c10::str(name, " (", reason, ")");
 }
 
-at::Tensor linear(const at::Tensor& input, const Recipe& weight, const at::Tensor& bias) {
-  check_shapes(input, weight, bias);
-  require_values(weight, input.device());
+LinearPath choose_path(const Recipe& weight, at::ScalarType input_type, std::int64_t tokens,
+                       at::Device device) {
+  constexpr std::string_view kRebuilt = "an adapter that is not a LoRA or LoKr rebuilds the weight";
+  const bool rebuilt = !weight.is_sum_of_products();
+  LinearPath path{LinearPath::Kind::kDecoded};
+  if (weight.matmul == Matmul::kFast) {
+    const auto obstacle =
+        rebuilt ? kRebuilt
+                : fast_product_obstacle(weight.base, input_type, tokens, DeviceFacts::of(device));
+    if (!obstacle) return {LinearPath::Kind::kEightBit};
+    path.not_eight_bit = *obstacle;
+  }
+  if (!device.is_cpu()) return path;
+  path.not_cpu_kernel =
+      rebuilt ? kRebuilt : cpu_kernel_obstacle(weight.base, input_type).value_or("");
+  if (path.not_cpu_kernel.empty()) path.kind = LinearPath::Kind::kCpuKernel;
+  return path;
+}
+
+at::Tensor linear(const LinearInput& input, const Recipe& weight, const at::Tensor& bias) {
+  const at::Tensor& values = input.values();
+  check_shapes(values, weight, bias);
+  require_values(weight, values.device());
   if (!weight.is_sum_of_products()) {
-    const at::ScalarType wide = at::promoteTypes(input.scalar_type(), at::kFloat);
-    return linear(input, Recipe{Weight(weight.values(wide, input.device()))}, bias);
+    const at::ScalarType wide = at::promoteTypes(values.scalar_type(), at::kFloat);
+    return linear(input, Recipe{Weight(weight.values(wide, values.device()))}, bias);
   }
-  if (cpu_kernel_obstacle(weight.base, input.scalar_type(), input.device())) {
-    return linear_with_aten(input, weight, bias);
+  const std::int64_t tokens = values.numel() / std::max<std::int64_t>(1, values.size(-1));
+  const LinearPath::Kind kind =
+      choose_path(weight, values.scalar_type(), tokens, values.device()).kind;
+  if (kind == LinearPath::Kind::kEightBit) return linear_in_eight_bits(input, weight, bias);
+  if (kind == LinearPath::Kind::kCpuKernel && weight.base.device().is_cpu()) {
+    return linear_with_kernel(values, weight, bias);
   }
-  return linear_with_kernel(input, weight, bias);
+  return linear_with_aten(values, weight, bias);
+}
+
+at::Tensor linear_in_eight_bits(const LinearInput& input, const Recipe& weight,
+                                const at::Tensor& bias) {
+  const at::Tensor& values = input.values();
+  at::Tensor output = new_output(values, weight);
+  // Adapters see the input as it is. Their sum waits in the output for the last pass.
+  bool has_addend = false;
+  for (const Recipe::Step& step : weight.steps) {
+    add_product(output, values, step, /*is_first=*/!std::exchange(has_addend, true));
+  }
+  const at::Tensor tokens = as_tokens(output);
+  const at::Tensor ready_bias =
+      bias.defined()
+          ? bias.to(values.device(),
+                    is_activation_type(bias.scalar_type()) ? bias.scalar_type() : at::kFloat)
+                .resolve_neg()
+                .contiguous()
+          : bias;
+  fast_product(input.rounded(token_format_for(weight.base)), weight.base.to(values.device()),
+               ready_bias, has_addend ? tokens : at::Tensor(), tokens);
+  return output;
 }
 
 at::Tensor linear_with_aten(const at::Tensor& input, const Recipe& weight, const at::Tensor& bias) {

@@ -2,12 +2,13 @@
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 #include <sys/mman.h>
 #include <torch/csrc/stable/c/shim.h>
 
 #include "flyweight/kernels/cpu/scratch.h"
-#include "flyweight/quant/format.h"
+#include "flyweight/quant/devices.h"
 
 namespace flyweight {
 namespace {
@@ -39,7 +40,7 @@ bool kernels_can_read(const at::Tensor& tensor) {
 }
 
 bool kernels_can_decode(const Weight& weight) {
-  return weight.device().is_cpu() && traits(weight.format()).encoding &&
+  return has_kernels(weight.device()) && traits(weight.format()).encoding &&
          weight.layout().rotation <= kernels::kMostRotation;
 }
 
@@ -47,6 +48,10 @@ kernels::MutableMatrix as_matrix(const at::Tensor& tensor) {
   return {static_cast<std::byte*>(tensor.data_ptr()), encoding_of(tensor).value(),
           row_count(tensor.sizes()), column_count(tensor.sizes()),
           tensor.dim() == 0 ? 0 : tensor.stride(0) * tensor.element_size()};
+}
+
+kernels::MatrixView view_of(const at::Tensor& tensor) {
+  return tensor.defined() ? as_matrix(tensor).view() : kernels::MatrixView();
 }
 
 kernels::MutableMatrix as_matrix(const Weight& weight) {
@@ -67,17 +72,17 @@ kernels::MutableMatrix as_matrix(const Weight& weight) {
           weight.layout().rotation};
 }
 
-at::Tensor kernel_output(at::IntArrayRef shape, at::ScalarType type) {
+at::Tensor kernel_output(at::IntArrayRef shape, at::ScalarType type, at::Device device) {
+  if (!device.is_cpu()) return at::empty(shape, at::dtype(type).device(device));
   at::Tensor output = at::detail::empty_cpu(shape, type);
   kernels::prefer_huge_pages(output.data_ptr(), output.nbytes());
   return output;
 }
 
-at::Tensor weight_storage(at::IntArrayRef shape, at::ScalarType type) {
-  constexpr std::size_t kLeastBytes = 1 << 18;
+at::Tensor weight_storage(at::IntArrayRef shape, at::ScalarType type, at::Device device) {
   const std::size_t bytes =
       at::detail::computeStorageNbytesContiguous(shape, c10::elementSize(type));
-  if (bytes < kLeastBytes) return kernel_output(shape, type);
+  if (bytes < kLeastOwnPagesBytes || !device.is_cpu()) return kernel_output(shape, type, device);
   void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (data == MAP_FAILED) throw std::bad_alloc();
   kernels::prefer_huge_pages(data, bytes);

@@ -14,7 +14,7 @@ kernels::ThreadPool torch_threads();
 /// Whether the CPU kernels can read this tensor's elements.
 bool kernels_can_read(const at::Tensor& tensor);
 
-/// Whether they can read all of this weight's values, in order.
+/// Whether its device's kernels can read all of this weight's values, in order.
 bool kernels_can_decode(const Weight& weight);
 
 /// Whether they can read it row by row.
@@ -31,14 +31,20 @@ inline Weight readable(const Weight& weight) {
 /// result.
 kernels::MutableMatrix as_matrix(const at::Tensor& tensor);
 
+/// The same to be read, or a matrix without data if the tensor is undefined.
+kernels::MatrixView view_of(const at::Tensor& tensor);
+
 /// If its blocks straddle rows, each block is a row.
 kernels::MutableMatrix as_matrix(const Weight& weight);
 
-/// An uninitialised CPU tensor for a kernel to fill.
-at::Tensor kernel_output(at::IntArrayRef shape, at::ScalarType type);
+/// An uninitialised tensor for a kernel to fill. On a GPU it is memory that torch reuses.
+at::Tensor kernel_output(at::IntArrayRef shape, at::ScalarType type, at::Device device = at::kCPU);
 
-/// The same for a weight. A large one returns to the system when it is freed, so that making and
-/// dropping weights cannot grow the heap past a budget.
-at::Tensor weight_storage(at::IntArrayRef shape, at::ScalarType type);
+/// From this size on, `weight_storage` has its pages to itself.
+constexpr std::int64_t kLeastOwnPagesBytes = 1 << 18;
+
+/// `kernel_output` for a weight. A large one returns to the system when it is freed, so that making
+/// and dropping weights cannot grow the heap past a budget.
+at::Tensor weight_storage(at::IntArrayRef shape, at::ScalarType type, at::Device device = at::kCPU);
 
 }  // namespace flyweight

@@ -18,6 +18,10 @@ std::vector<kernels::RowExtent> measure_rows(const Weight& weight) {
 
 bool is_int8(Format format) { return traits(format).code_type == at::kChar; }
 
+bool cpu_reads(const Weight& weight) {
+  return weight.device().is_cpu() && kernels_can_read(weight);
+}
+
 /// What the codes of `format` stand for.
 Weight in_basis_of(Format format, const Weight& source) {
   return source.rotated(source.layout().as(format).rotation);
@@ -61,7 +65,7 @@ Weight quantize(const Weight& source, Quantization target) {
 at::Tensor choose_scales(const Weight& source, Quantization target) {
   if (target.scaling == Scaling::kNone) return {};
   const Weight values = in_basis_of(target.format, source);
-  if (!kernels_can_read(values)) return choose_scales_with_aten(source, target);
+  if (!cpu_reads(values)) return choose_scales_with_aten(source, target);
   const std::vector<kernels::RowExtent> extents = measure_rows(values);
   const at::Tensor peaks = kernel_output({std::ssize(extents)}, at::kFloat);
   const at::Tensor has_nan = kernel_output(peaks.sizes(), at::kBool);
@@ -107,7 +111,7 @@ at::Tensor scales_for_peaks(const at::Tensor& peaks, Format format) {
 }
 
 bool is_finite(const Weight& weight) {
-  if (!kernels_can_read(weight)) return weight.decode(at::kDouble).isfinite().all().item<bool>();
+  if (!cpu_reads(weight)) return weight.decode(at::kDouble).isfinite().all().item<bool>();
   return std::ranges::none_of(measure_rows(weight), [](const kernels::RowExtent& row) {
     return row.has_nan || row.has_infinity;
   });
@@ -115,7 +119,7 @@ bool is_finite(const Weight& weight) {
 
 Weight encode(const Weight& source, Format format, const at::Tensor& scales) {
   const Weight values = in_basis_of(format, source);
-  if (!kernels_can_read(values) || !traits(format).encoding) {
+  if (!cpu_reads(values) || !traits(format).encoding) {
     return encode_with_aten(source, format, scales);
   }
   const Weight result(weight_storage(source.shape(), traits(format).code_type), scales);

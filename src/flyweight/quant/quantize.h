@@ -56,7 +56,7 @@ RoundingError rounding_error(const Weight& source, const Weight& rounded);
 /// Whether no value is NaN or infinite.
 bool is_finite(const Weight& weight);
 
-/// The same steps in ATen calls: the path for devices that have no kernels.
+/// The same steps in ATen calls: the path for every device but the CPU.
 at::Tensor choose_scales_with_aten(const Weight& source, Quantization target);
 Weight encode_with_aten(const Weight& source, Format format, const at::Tensor& scales);
 

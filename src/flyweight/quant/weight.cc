@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "flyweight/kernels/cpu/convert.h"
-#include "flyweight/quant/kernel_bridge.h"
+#include "flyweight/quant/devices.h"
 
 namespace flyweight {
 namespace {
@@ -99,8 +99,8 @@ Weight::Weight(const at::Tensor& codes, const at::Tensor& scales, Layout layout)
     : codes_(codes.detach().resolve_neg().contiguous()), layout_(std::move(layout)) {
   check_layout(codes, scales, layout_);
   if (!scales.defined()) return;
-  // Without blocking, so that a streamed weight's scales never stall its device.
-  scales_ = scales.detach().to(device(), at::kFloat, /*non_blocking=*/scales.is_cpu()).contiguous();
+
+  scales_ = scales.detach().to(device(), at::kFloat).contiguous();
   if (layout_.tile_columns == 0)
     scales_ = scales.numel() == 1 ? scales_.squeeze() : scales_.flatten();
 }
@@ -150,13 +150,18 @@ Weight Weight::rotated(std::int32_t rotation) const {
 }
 
 at::Tensor Weight::decode(at::ScalarType type) const {
-  const bool kernel_writes = type == at::kFloat || type == at::kHalf || type == at::kBFloat16;
-  if (!kernel_writes || !kernels_can_decode(*this) || is_plain(type) || codes_.dim() < 2) {
+  if (!has_kernels(device(), type) || !kernels_can_decode(*this) || is_plain(type) ||
+      codes_.dim() < 2) {
     return decode_with_aten(*this, type);
   }
-  at::Tensor values = kernel_output(shape(), type);
+  at::Tensor values = kernel_output(shape(), type, device());
   const kernels::MatrixView source = as_matrix(*this).view();
-  kernels::convert(source, as_matrix(values.view({source.rows, source.columns})), torch_threads());
+  const kernels::MutableMatrix target = as_matrix(values.view({source.rows, source.columns}));
+  if (device().is_cpu()) {
+    kernels::convert(source, target, torch_threads());
+  } else {
+    run_on_cuda(kernels::cuda::Decode{source, target}, device());
+  }
   return values;
 }
 
@@ -188,9 +193,10 @@ at::Tensor decode_with_aten(const Weight& weight, at::ScalarType type) {
   }
   const at::ScalarType wide = weight.format() == Format::kF64 ? at::kDouble : at::kFloat;
   // Only kernels read blocks.
+  const at::Device reader = has_kernels(weight.device()) ? weight.device() : at::kCPU;
   at::Tensor values =
       traits(weight.format()).has_blocks()
-          ? weight.rotated(rotation).to(at::kCPU).decode(at::kFloat).to(weight.device())
+          ? weight.rotated(rotation).to(reader).decode(at::kFloat).to(weight.device())
           : codes.to(wide, /*non_blocking=*/false, /*copy=*/true);
   if (weight.scales().defined()) values.mul_(scale_of_each_value(weight));
   return rotate_with_aten(values, rotation).to(type);

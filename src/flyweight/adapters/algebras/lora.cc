@@ -70,11 +70,6 @@ class Lora : public Algebra {
     return patch["down"].size(0);
   }
   [[nodiscard]] bool has_product() const override { return true; }
-
-  [[nodiscard]] at::Tensor product(const Patch& patch, const at::Tensor& input) const override {
-    const at::Tensor hidden = input.mm(as_rows(patch.as("down", input)).t()).mul_(patch.scale);
-    return hidden.mm(patch.as("up", input).t());
-  }
 };
 
 const RegisteredAlgebra<Lora> kLora;

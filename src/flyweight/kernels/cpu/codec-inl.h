@@ -108,47 +108,42 @@ HWY_INLINE Floats saturate(Floats values, float limit) {
                         values);
 }
 
-// A codec has:
-//   kRelativeStep, kLeastStep  the spacing of its values, relative to a power of two and at least
-//   kLargest                   its largest finite value
-//   kBytes                     the size of a code
-//   load                       a chunk whose values, times kGain, are the codes' values
-//   store                      one vector, rounded to nearest
+// A codec also has:
+//   load    a chunk whose values, times kGain, are the codes' values
+//   store   one vector, rounded to nearest
+//   widen   one vector of a wide encoding
+template <Encoding kEncoding>
+struct CodecOf {
+  static constexpr Grid kGrid = grid_of(kEncoding);
+  static constexpr float kLargest = kGrid.largest;
+  static constexpr int64_t kBytes = block_size(kEncoding).bytes;
+};
 
-struct F32Codec {
-  static constexpr float kRelativeStep = 0x1p-23F;
-  static constexpr float kLeastStep = 0x1p-126F;
-  static constexpr float kLargest = 0x1.FFFFFEp127F;
-  static constexpr int64_t kBytes = 4;
+struct F32Codec : CodecOf<Encoding::kF32> {
   static constexpr float kGain = 1;
+  static HWY_INLINE Floats widen(const std::byte* data) { return load_as<float>(data, F32()); }
   static HWY_INLINE Chunk load(const std::byte* data) {
-    return {load_as<float>(data, F32()), load_as<float>(data + kLanes * kBytes, F32())};
+    return {widen(data), widen(data + kLanes * kBytes)};
   }
   static HWY_INLINE void store(Floats values, std::byte* data) {
     hn::StoreU(values, F32(), reinterpret_cast<float*>(data));
   }
 };
 
-struct F16Codec {
-  static constexpr float kRelativeStep = 0x1p-10F;
-  static constexpr float kLeastStep = 0x1p-24F;
-  static constexpr float kLargest = 65504;
-  static constexpr int64_t kBytes = 2;
+struct F16Codec : CodecOf<Encoding::kF16> {
   static constexpr float kGain = 1;
+  static HWY_INLINE Floats widen(const std::byte* data) {
+    return widen_f16(load_as<std::int16_t>(data, F32()));
+  }
   static HWY_INLINE Chunk load(const std::byte* data) {
-    return {widen_f16(load_as<std::int16_t>(data, F32())),
-            widen_f16(load_as<std::int16_t>(data + kLanes * kBytes, F32()))};
+    return {widen(data), widen(data + kLanes * kBytes)};
   }
   static HWY_INLINE void store(Floats values, std::byte* data) {
     store_as<std::uint16_t>(round_to_small_float<5, 10>(saturate(values, 0x1p16F)), data);
   }
 };
 
-struct BF16Codec {
-  static constexpr float kRelativeStep = 0x1p-7F;
-  static constexpr float kLeastStep = 0x1p-126F;
-  static constexpr float kLargest = 0x1.FEp127F;
-  static constexpr int64_t kBytes = 2;
+struct BF16Codec : CodecOf<Encoding::kBF16> {
   static constexpr float kGain = 1;
   static HWY_INLINE Floats widen(const std::byte* data) {
     return floats_of(hn::ShiftLeft<16>(hn::PromoteTo(I32(), load_as<std::uint16_t>(data, F32()))));
@@ -165,11 +160,7 @@ struct BF16Codec {
 };
 
 /// Shifted under the sign of an f16, an E4M3 code is its own value over 256, subnormals included.
-struct E4M3Codec {
-  static constexpr float kRelativeStep = 0x1p-3F;
-  static constexpr float kLeastStep = 0x1p-9F;
-  static constexpr float kLargest = 448;
-  static constexpr int64_t kBytes = 1;
+struct E4M3Codec : CodecOf<Encoding::kE4M3> {
   static constexpr float kGain = 256;
   static HWY_INLINE Chunk load(const std::byte* data) {
     const Shorts bits = hn::ShiftLeft<7>(hn::PromoteTo(I16(), load_as<std::int8_t>(data, I16())));
@@ -184,11 +175,7 @@ struct E4M3Codec {
 };
 
 /// An E5M2 code is the high byte of an f16.
-struct E5M2Codec {
-  static constexpr float kRelativeStep = 0x1p-2F;
-  static constexpr float kLeastStep = 0x1p-16F;
-  static constexpr float kLargest = 57344;
-  static constexpr int64_t kBytes = 1;
+struct E5M2Codec : CodecOf<Encoding::kE5M2> {
   static constexpr float kGain = 1;
   static HWY_INLINE Chunk load(const std::byte* data) {
     return widen_f16_chunk(
@@ -199,11 +186,7 @@ struct E5M2Codec {
   }
 };
 
-struct Int8Codec {
-  static constexpr float kRelativeStep = 0;
-  static constexpr float kLeastStep = 1;
-  static constexpr float kLargest = 127;
-  static constexpr int64_t kBytes = 1;
+struct Int8Codec : CodecOf<Encoding::kInt8> {
   static constexpr float kGain = 1;
   static HWY_INLINE Floats widen(const std::byte* data) {
     return hn::ConvertTo(F32(), hn::PromoteTo(I32(), load_as<std::int8_t>(data, F32())));

@@ -23,6 +23,10 @@ const InstructionSet& current_instruction_set();
 /// Whether the processor has AMX, which torch uses for bf16 and these kernels do not.
 bool has_bf16_matrix_unit();
 
+/// Whether it has AVX-512 VNNI, with which oneDNN multiplies INT8 faster than these kernels do
+/// int16.
+bool has_int8_dot_products();
+
 /// For tests and benchmarks. No kernel may be running.
 void use_instruction_set(const InstructionSet& set);
 

@@ -15,7 +15,7 @@ HWY_BEFORE_NAMESPACE();
 namespace flyweight::kernels::HWY_NAMESPACE {
 
 constexpr int64_t kRunValues = 1024;
-constexpr int kTileRows = MergedValues::kTileRows;
+constexpr int kTileRows = 4;
 constexpr int kTileVectors = kLanes == 16 ? 4 : 2;
 
 /// `random_fraction` for kLanes columns.
@@ -36,7 +36,7 @@ HWY_INLINE Floats round_at_random(Floats values, Floats fractions) {
   const Floats magnitude = hn::Abs(values);
   const Floats binade = floats_of(hn::And(bits_of(magnitude), splat(0x7F800000)));
   const Floats step =
-      hn::Max(hn::Mul(binade, splat(Codec::kRelativeStep)), splat(Codec::kLeastStep));
+      hn::Max(hn::Mul(binade, splat(Codec::kGrid.relative_step)), splat(Codec::kGrid.least_step));
   const Floats inverse_step =
       floats_of(hn::Sub(splat(254 << 23), bits_of(step)));  // a power of two
   const Floats steps = hn::Floor(hn::Add(hn::Mul(magnitude, inverse_step), fractions));
@@ -121,8 +121,8 @@ void measure_tile(const MergedValues& exact, int64_t first_row, float* peaks) {
 }
 
 template <class Codec>
-HWY_NOINLINE void round_run(const RoundingProblem& problem, int64_t row, int64_t first,
-                            int64_t count, const Run& exact) {
+HWY_NOINLINE void round_run(const RoundMerged& problem, int64_t row, int64_t first, int64_t count,
+                            const Run& exact) {
   const std::uint32_t key = row_key(problem.seed, row);
   const Floats scale = splat(problem.rounded.scale(row));
   const bool stochastic = problem.stochastic && Codec::kBytes < 4;
@@ -156,7 +156,7 @@ HWY_NOINLINE void round_run(const RoundingProblem& problem, int64_t row, int64_t
   raise_peak(peak, sums.peak);
 }
 
-void round_tile(const RoundingProblem& problem, int64_t first_row) {
+void round_tile(const RoundMerged& problem, int64_t first_row) {
   for_each_run(problem.exact, first_row,
                [&](int64_t row, int64_t first, int64_t count, const Run& exact) {
                  with_codec(problem.rounded.encoding, [&]<class Codec>(Codec) {
@@ -178,19 +178,20 @@ namespace {
 
 template <class Body>
 void for_each_tile(const MatrixView& matrix, const ThreadPool& pool, const Body& body) {
-  constexpr std::int64_t kRows = MergedValues::kTileRows;
+  constexpr std::int64_t kRows = HWY_NAMESPACE::kTileRows;
   pool.for_each_row(ceil_div(matrix.rows, kRows), matrix.columns * kRows,
                     [&](std::int64_t tile, int) { body(tile * kRows); });
 }
 
 }  // namespace
 
-void measure_merged(const MergedValues& exact, float* peaks, const ThreadPool& pool) {
-  for_each_tile(exact.start, pool,
-                [&](std::int64_t row) { HWY_DYNAMIC_DISPATCH(measure_tile)(exact, row, peaks); });
+void run(const MeasureMerged& job, const ThreadPool& pool) {
+  for_each_tile(job.exact.start, pool, [&](std::int64_t row) {
+    HWY_DYNAMIC_DISPATCH(measure_tile)(job.exact, row, job.peaks);
+  });
 }
 
-void round_merged(const RoundingProblem& problem, const ThreadPool& pool) {
+void run(const RoundMerged& problem, const ThreadPool& pool) {
   for_each_tile(problem.base, pool,
                 [&](std::int64_t row) { HWY_DYNAMIC_DISPATCH(round_tile)(problem, row); });
 }
