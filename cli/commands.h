@@ -1,5 +1,6 @@
 #pragma once
 
+#include <c10/core/Device.h>
 #include <c10/util/Exception.h>
 
 #include <optional>
@@ -23,6 +24,27 @@ auto as_usage(const Parse& parse) {
     throw UsageError(error.msg());
   }
 }
+
+/// The device need not exist here. A GPU's index is 0 if it is not given.
+c10::Device parse_device(const std::string& text);
+
+struct GenerateArguments {
+  std::string model, t5, clip, vae, tokenizers, base;
+  std::vector<std::string> prompts;
+  std::vector<std::string> seeds{"0"};
+  std::string output;
+  std::vector<std::string> loras;  ///< FILE[:STRENGTH]
+  std::optional<std::string> width, height, steps, t5_length;
+  std::optional<double> guidance;
+  bool bypass_guidance = false;
+  std::optional<std::string> type, quantize, ram;
+  std::string matmul = "precise";
+  std::vector<std::string> devices, vram;
+  bool strict = false;
+  bool verbose = false;
+};
+
+void run_generate(const GenerateArguments& arguments);
 
 struct MergeArguments {
   std::string base;

@@ -25,6 +25,63 @@ std::string version_text() {
          kernels::current_instruction_set().name() + ")";
 }
 
+/// An option that may be given several times, with one value each.
+CLI::Option* add_repeated(CLI::App& command, const std::string& name,
+                          std::vector<std::string>& values, const std::string& type,
+                          const std::string& help) {
+  return command.add_option(name, values, help)->allow_extra_args(false)->type_name(type);
+}
+
+void add_generate(CLI::App& app, GenerateArguments& arguments) {
+  CLI::App& command = *app.add_subcommand("generate", "Make pictures with FLUX.1 dev or schnell");
+  const auto add = [&](const char* name, auto& value, const char* type, const std::string& help) {
+    return command.add_option(name, value, help)->type_name(type);
+  };
+  add("--model", arguments.model, "PATH",
+      "A diffusers folder, an all-in-one file, or the transformer alone")
+      ->required();
+  add("--t5", arguments.t5, "PATH", "The T5 text encoder, if not the model's own");
+  add("--clip", arguments.clip, "PATH", "The CLIP text encoder, if not the model's own");
+  add("--vae", arguments.vae, "PATH", "The VAE, if not the model's own");
+  add("--tokenizers", arguments.tokenizers, "DIR", "A folder that has tokenizer/ and tokenizer_2/");
+  add("--base", arguments.base, "DIR", "A diffusers folder for whatever the other files lack");
+  add_repeated(command, "-p,--prompt", arguments.prompts, "TEXT",
+               "What to draw; repeat it for several pictures")
+      ->required();
+  add("-o,--output", arguments.output, "FILE",
+      "The PNG file to write; several are numbered, as FILE-1.png")
+      ->required();
+  add_repeated(command, "--lora", arguments.loras, "FILE[:STRENGTH]",
+               "An adapter; repeat it to stack them, in order");
+  command.add_flag("--strict", arguments.strict, "Fail if any tensor of an adapter does not apply");
+  add("--width", arguments.width, "N", "In pixels (default: the model's, 1024 for FLUX.1)");
+  add("--height", arguments.height, "N", "In pixels (default: the same)");
+  add("--steps", arguments.steps, "N", "Default: 28 for dev, 4 for schnell");
+  add_repeated(command, "--seed", arguments.seeds, "N",
+               "Default: 0; repeat it for several pictures of each prompt");
+  add("--guidance", arguments.guidance, "X", "For dev (default: 3.5)");
+  command.add_flag("--bypass-guidance", arguments.bypass_guidance,
+                   "Leave the guidance term out, as some fine-tunes were trained");
+  add("--t5-length", arguments.t5_length, "N",
+      "Tokens to pad or cut the prompt to (default: 512 for dev, 256 for schnell)");
+  add("--dtype", arguments.type, "TYPE",
+      "Compute in f32, bf16 or f16 (default: f32 on the CPU, bf16 on a GPU)");
+  add("--quantize", arguments.quantize, "FORMAT", "Store wider weights as " + kFormats);
+  add("--matmul", arguments.matmul, "MODE",
+      "precise, or fast to round the transformer's activations to 8 bits");
+  add_repeated(command, "--device", arguments.devices, "DEVICE",
+               "Where to run; repeat it to split (default: cuda:0 if there is one)");
+  add_repeated(command, "--vram", arguments.vram, "SIZE",
+               "Each GPU's budget; repeat it if they differ (default: what is free)");
+  add("--ram", arguments.ram, "SIZE", "The whole process's budget (default: what is available)");
+  command.add_flag("-v,--verbose", arguments.verbose, "Print the plan, and the time of each phase");
+  command.footer(
+      "Example:\n  flyweight generate --model FLUX.1-dev --prompt \"a fox in snow\" --lora "
+      "ink.safetensors:0.8 "
+      "--quantize int8 --ram 8GiB -o fox.png");
+  command.callback([&] { run_generate(arguments); });
+}
+
 void add_merge(CLI::App& app, MergeArguments& arguments) {
   CLI::App& command =
       *app.add_subcommand("merge", "Write a checkpoint with adapters merged into it");
@@ -136,6 +193,8 @@ int run(std::vector<std::string> arguments) {
                "flyweight");
   app.set_version_flag("--version", version_text);
   app.require_subcommand(0, 1);
+  GenerateArguments generate;
+  add_generate(app, generate);
   MergeArguments merge;
   add_merge(app, merge);
   ConvertArguments convert;

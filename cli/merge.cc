@@ -28,13 +28,7 @@ void run_merge(const MergeArguments& arguments) {
     check_output(arguments.output, adapters.back().path);
   }
   options.on_report = [](const AdapterUse& use, const AdapterReport& report) {
-    const std::string name = use.path.string();
-    std::cout << printable(name + c10::str(" at strength ", use.strength, ": ") + report.summary())
-              << '\n'
-              << std::flush;
-    if (const std::string problems = report.problems(); !problems.empty()) {
-      warn(name + " does not apply in full:" + problems);
-    }
+    report_adapter(std::cout, use, report);
   };
   MergeQuality quality;
   {

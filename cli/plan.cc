@@ -67,20 +67,10 @@ std::vector<ModelTensor> tensors_of(const fs::path& model, std::optional<Format>
   return tensors;
 }
 
-/// The device need not exist here.
-std::string device_name(const std::string& text) {
-  try {
-    const at::Device device(lower_case(text));
-    return device.is_cpu() || device.has_index() ? device.str() : device.str() + ":0";
-  } catch (const c10::Error&) {
-    throw UsageError("'" + text + "' is not a device. Write one such as cpu or cuda:0.");
-  }
-}
-
 Budgets parse_budgets(const PlanArguments& arguments) {
   Budgets budgets;
   for (const std::string& device : arguments.devices)
-    budgets.devices.push_back({device_name(device)});
+    budgets.devices.push_back({parse_device(device).str()});
   if (budgets.devices.empty())
     budgets.devices.push_back({arguments.vram.empty() ? "cpu" : "cuda:0"});
   const auto gpus =
@@ -99,6 +89,15 @@ Budgets parse_budgets(const PlanArguments& arguments) {
 }
 
 }  // namespace
+
+c10::Device parse_device(const std::string& text) {
+  try {
+    const at::Device device(lower_case(text));
+    return device.is_cpu() || device.has_index() ? device : at::Device(device.type(), 0);
+  } catch (const c10::Error&) {
+    throw UsageError("'" + text + "' is not a device. Write one such as cpu or cuda:0.");
+  }
+}
 
 void run_plan(const PlanArguments& arguments) {
   const Budgets budgets = as_usage([&] { return parse_budgets(arguments); });

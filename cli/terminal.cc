@@ -23,8 +23,17 @@ std::array<void (*)(int), kStopSignals.size()> earlier_handlers;
 
 void warn(const std::string& message) { std::cerr << "warning: " << printable(message) << '\n'; }
 
+void report_adapter(std::ostream& summary, const AdapterUse& use, const AdapterReport& report) {
+  const std::string name = use.path.string();
+  summary << printable(name + c10::str(" at strength ", use.strength, ": ") + report.summary())
+          << '\n'
+          << std::flush;
+  if (const std::string problems = report.problems(); !problems.empty()) {
+    warn(name + " does not apply in full:" + problems);
+  }
+}
+
 ProgressBar::ProgressBar(std::string label) : label_(std::move(label)) {
-  stop_requested = false;
   for (std::size_t i = 0; i < kStopSignals.size(); ++i) {
     earlier_handlers[i] = std::signal(kStopSignals[i], [](int) { stop_requested = true; });
     if (earlier_handlers[i] == SIG_IGN) std::signal(kStopSignals[i], SIG_IGN);  // as under nohup
@@ -35,22 +44,32 @@ ProgressBar::ProgressBar(std::string label) : label_(std::move(label)) {
 ProgressBar::~ProgressBar() {
   for (std::size_t i = 0; i < kStopSignals.size(); ++i)
     std::signal(kStopSignals[i], earlier_handlers[i]);
-  if (shown_percent_ >= 0) std::cerr << kClearLine;
+  if (!shown_.empty()) std::cerr << kClearLine;
 }
 
 void ProgressBar::update(std::int64_t done, std::int64_t total) {
-  if (stop_requested) throw std::runtime_error("interrupted; nothing was written");
-  if (done == 0 || isatty(STDERR_FILENO) == 0) return;
-  const int percent = static_cast<int>(100 * done / total);
-  if (percent == shown_percent_) return;
-  shown_percent_ = percent;
-  constexpr int kWidth = 30;
-  const int filled = percent * kWidth / 100;
-  const double seconds = std::chrono::duration<double>(Clock::now() - start_).count();
-  const double left = seconds * static_cast<double>(total - done) / static_cast<double>(done);
-  std::cerr << kClearLine << label_ << " [" << std::string(filled, '#')
-            << std::string(kWidth - filled, ' ') << "] " << percent << "%, "
-            << static_cast<std::int64_t>(left) << " s left";
+  if (stop_requested.exchange(false))
+    throw std::runtime_error("interrupted; the unfinished file was not written");
+  if (first_done_ < 0) first_done_ = done;
+  if (done == first_done_) return;
+  const Clock::time_point now = Clock::now();
+  const double seconds = std::chrono::duration<double>(now - start_).count();
+  const auto left = static_cast<std::int64_t>(seconds * static_cast<double>(total - done) /
+                                              static_cast<double>(done - first_done_));
+  const std::int64_t percent = 100 * done / total;
+  const std::string figures =
+      c10::str(percent, "%, ",
+               left < 120 ? c10::str(left, " s") : c10::str((left + 30) / 60, " min"), " left");
+  if (isatty(STDERR_FILENO) == 0) {
+    if (now - last_line_ < std::chrono::seconds(10)) return;
+    last_line_ = now;
+    std::cerr << label_ << ": " << figures << '\n';
+  } else if (std::exchange(shown_, figures) != figures) {
+    constexpr std::int64_t kWidth = 30;
+    const std::int64_t filled = percent * kWidth / 100;
+    std::cerr << kClearLine << label_ << " [" << std::string(filled, '#')
+              << std::string(kWidth - filled, ' ') << "] " << figures;
+  }
 }
 
 }  // namespace flyweight::cli

@@ -4,12 +4,18 @@
 #include <cstdint>
 #include <string>
 
+#include "flyweight/adapters/report.h"
+
 namespace flyweight::cli {
 
 void warn(const std::string& message);
 
-/// Shows progress on standard error if that is a terminal. While it lives, Ctrl-C and SIGTERM make
-/// the next `update` throw, so that the work unwinds and cleans up after itself.
+/// Says to `summary` what applies, and warns of what does not.
+void report_adapter(std::ostream& summary, const AdapterUse& use, const AdapterReport& report);
+
+/// Shows progress on standard error: a bar on a terminal, and else a line now and then. While it
+/// lives, Ctrl-C and SIGTERM make the next `update` throw, so that the work unwinds and cleans up
+/// after itself.
 class ProgressBar {
  public:
   explicit ProgressBar(std::string label);
@@ -24,7 +30,9 @@ class ProgressBar {
 
   std::string label_;
   Clock::time_point start_ = Clock::now();
-  int shown_percent_ = -1;
+  Clock::time_point last_line_ = start_;
+  std::int64_t first_done_ = -1;  ///< when `start_` was taken
+  std::string shown_;
 };
 
 }  // namespace flyweight::cli

@@ -14,6 +14,9 @@ namespace fs = std::filesystem;
 
 namespace {
 
+const std::set<std::string> kReadable{".safetensors", ".sft", ".gguf"};
+const std::set<std::string> kPickles{".bin", ".ckpt", ".pt", ".pth"};
+
 /// Sorted, and without hidden ones.
 template <class Predicate>
 std::vector<std::string> names_in(const fs::path& folder, const Predicate& wanted) {
@@ -62,6 +65,11 @@ std::vector<fs::path> models_in(const fs::path& path) {
   return models;
 }
 
+bool holds_weights(const fs::path& path) {
+  return fs::is_directory(path) &&
+         !(files_in(path, kReadable).empty() && files_in(path, kPickles).empty());
+}
+
 fs::path checkpoint_at(const fs::path& path) {
   if (!fs::is_directory(path)) return path;
   const fs::path folder = main_snapshot(path);
@@ -75,9 +83,9 @@ fs::path checkpoint_at(const fs::path& path) {
   std::erase_if(found, [](const std::string& name) {
     return lower_case(name).find(".safetensors.index.") == std::string::npos;
   });
-  if (found.empty()) found = files_in(folder, {".safetensors", ".sft", ".gguf"});
+  if (found.empty()) found = files_in(folder, kReadable);
   if (found.empty()) {
-    const std::vector<std::string> pickles = files_in(folder, {".bin", ".ckpt", ".pt", ".pth"});
+    const std::vector<std::string> pickles = files_in(folder, kPickles);
     TORCH_CHECK_VALUE(pickles.empty(), "The folder ", folder.string(), " holds only pickles (",
                       some_of(pickles), "), which can run code. Download the safetensors files.");
   }

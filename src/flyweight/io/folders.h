@@ -14,6 +14,9 @@ std::vector<std::filesystem::path> models_in(const std::filesystem::path& path);
 
 bool is_pipeline_folder(const std::filesystem::path& path);
 
+/// Whether it is a folder with any file of weights, readable or not.
+bool holds_weights(const std::filesystem::path& path);
+
 /// The one file or shard index that a folder holds. Any other path as it is.
 std::filesystem::path checkpoint_at(const std::filesystem::path& path);
 
