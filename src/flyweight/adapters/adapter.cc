@@ -57,6 +57,12 @@ double scalar_of(const at::Tensor& tensor, const char* role) {
   return tensor.item<double>();
 }
 
+std::int64_t count_of(const at::Tensor& tensor, const char* role) {
+  const double count = scalar_of(tensor, role);
+  TORCH_CHECK_VALUE(std::abs(count) <= INT32_MAX, role, " holds the impossible size ", count);
+  return static_cast<std::int64_t>(count);
+}
+
 /// Takes the tensors that say where and how strongly a layer's patches act.
 void take_settings(LayerTensors& tensors, AdapterLayer& layer) {
   if (tensors.has_all({"alpha"})) tensors.alpha = scalar_of(tensors.take("alpha"), "alpha");
@@ -65,11 +71,11 @@ void take_settings(LayerTensors& tensors, AdapterLayer& layer) {
   }
   if (const at::Tensor shape = tensors.take("new_shape"); shape.defined()) {
     TORCH_CHECK_VALUE(shape.dim() == 1 && shape.numel() >= 2, "reshape_weight is not a shape");
-    layer.new_width = shape[1].item<std::int64_t>();
+    layer.new_width = count_of(shape[1], "reshape_weight");
   }
   if (const at::Tensor rows = tensors.take("patch_rows"); rows.defined()) {
     TORCH_CHECK_VALUE(rows.sizes().equals({2}), "patch_rows is not a first row and a count");
-    layer.rows = {rows[0].item<std::int64_t>(), rows[1].item<std::int64_t>()};
+    layer.rows = {count_of(rows[0], "patch_rows"), count_of(rows[1], "patch_rows")};
   }
 }
 
@@ -165,6 +171,7 @@ void read_file_settings(const Checkpoint& checkpoint, Source& source) {
     source.configs[""] = parse_peft_config(read_small_file(config), config.string());
   }
   if (const auto text = metadata.find("ss_network_args"); text != metadata.end()) {
+    require_within_limits(text->second, "The training metadata of " + origin);
     const Json arguments = Json::parse(text->second, nullptr, /*allow_exceptions=*/false);
     const auto flag = arguments.find("split_qkv");
     source.split_qkv = flag != arguments.end() &&

@@ -74,9 +74,20 @@ at::Tensor tucker(const at::Tensor& core, const at::Tensor& left, const at::Tens
                         core.size(1) == row_count(right.sizes()),
                     "the core ", core.sizes(), " does not fit the factors ", left.sizes(), " and ",
                     right.sizes());
+  check_product_size({column_count(left.sizes()),
+                      std::max(core.size(1), column_count(right.sizes())),
+                      c10::multiply_integers(core.sizes().slice(2))});
   return at::einsum("pq...,po,qi->oi...", {core.to(at::kFloat), as_rows(left).to(at::kFloat),
                                            as_rows(right).to(at::kFloat)})
       .contiguous();
+}
+
+void check_product_size(at::IntArrayRef shape) {
+  constexpr double kMostValues = 1 << 26;
+  double values = 1;
+  for (const std::int64_t size : shape)
+    values *= static_cast<double>(std::max<std::int64_t>(size, 1));
+  TORCH_CHECK_VALUE(values <= kMostValues, "the factors multiply to the impossible shape ", shape);
 }
 
 void check_factors(const at::Tensor& left, const at::Tensor& right) {

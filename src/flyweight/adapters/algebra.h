@@ -121,6 +121,9 @@ bool is_matrix_of(at::IntArrayRef shape, std::int64_t rows, std::int64_t columns
 /// Tucker's product: result[o, i, k...] = Σ core[p, q, k...] left[p, o] right[q, i], in f32.
 at::Tensor tucker(const at::Tensor& core, const at::Tensor& left, const at::Tensor& right);
 
+/// Small factors can have a huge product. Throws if one is too large to compute while reading.
+void check_product_size(at::IntArrayRef shape);
+
 /// Throws unless `left` [a, r] and `right` [r, b], as rows, can be multiplied.
 void check_factors(const at::Tensor& left, const at::Tensor& right);
 

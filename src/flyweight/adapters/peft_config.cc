@@ -19,6 +19,10 @@ T field(const OrderedJson& json, const char* name, T fallback) {
   return found == json.end() || found->is_null() ? fallback : found->get<T>();
 }
 
+std::int64_t as_rank(double number) {
+  return static_cast<std::int64_t>(std::clamp<double>(number, 0, INT32_MAX));
+}
+
 std::vector<std::pair<PathPattern, double>> read_patterns(const OrderedJson& json,
                                                           const char* name) {
   std::vector<std::pair<PathPattern, double>> patterns;
@@ -35,7 +39,7 @@ PeftConfig read_config(const OrderedJson& json) {
   for (const char* name : {"alpha", "lora_alpha"}) {
     if (json.contains(name) && !json.at(name).is_null()) config.alpha = json.at(name).get<double>();
   }
-  config.rank = field<std::int64_t>(json, "r", 0);
+  config.rank = as_rank(field<double>(json, "r", 0));
   config.alpha_patterns = read_patterns(json, "alpha_pattern");
   config.rank_patterns = read_patterns(json, "rank_pattern");
   config.rslora = field(json, "use_rslora", false);
@@ -89,8 +93,7 @@ bool PathPattern::matches(const std::string& path) const {
 
 void PeftConfig::configure(const std::string& path, LayerTensors& layer) const {
   layer.transposed = fan_in_fan_out;
-  layer.configured_rank =
-      static_cast<std::int64_t>(first_match(rank_patterns, path).value_or(rank));
+  layer.configured_rank = as_rank(first_match(rank_patterns, path).value_or(rank));
   layer.configured_feedforward = std::ranges::any_of(
       feedforward_patterns, [&](const PathPattern& pattern) { return pattern.matches(path); });
   if (layer.alpha) return;

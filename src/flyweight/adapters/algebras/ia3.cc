@@ -15,7 +15,9 @@ class Ia3 : public Algebra {
 
   void read(LayerTensors& layer) const override {
     if (layer.has_all({"on_input", "weight"})) {
-      const bool on_input = layer.take("on_input").item<double>() != 0;
+      const at::Tensor flag = layer.take("on_input");
+      TORCH_CHECK_VALUE(flag.numel() == 1, "on_input is not one number");
+      const bool on_input = flag.item<double>() != 0;
       layer.weight_patches.push_back(make(layer.take("weight"), on_input));
     }
     if (layer.has_all({"multiplier"})) {  // PEFT's, which on the output side scales the bias too

@@ -24,6 +24,7 @@ class Loha : public Algebra {
       at::Tensor down = layer.take("hada_b" + n);
       if (const at::Tensor core = layer.take("hada_t" + n); core.defined()) {
         up = as_rows(up).t();
+        check_product_size({up.size(1), up.size(1)});
         down = tucker(core, at::eye(up.size(1), core.options().dtype(at::kFloat)), down);
       }
       check_factors(up, down);

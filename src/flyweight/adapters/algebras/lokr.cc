@@ -26,6 +26,7 @@ class Lokr : public Algebra {
       const at::Tensor a = layer.take("w1_a").to(at::kFloat);
       const at::Tensor b = layer.take("w1_b").to(at::kFloat);
       check_factors(a, b);
+      check_product_size({a.size(0), column_count(b.sizes())});
       rank = b.size(0);
       patch.tensors["w1"] = as_rows(a).mm(as_rows(b));
     } else {

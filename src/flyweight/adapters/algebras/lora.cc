@@ -43,6 +43,7 @@ class Lora : public Algebra {
     layer.transposed = layer.transposed || embedding;
     const std::int64_t rank = down.size(0);
     if (const at::Tensor mid = layer.take("mid"); mid.defined()) {
+      check_product_size({rank, rank});
       down = tucker(mid, at::eye(rank, mid.options().dtype(at::kFloat)), down);
     }
     const double scale = layer.scale_for_rank(rank);
