@@ -15,6 +15,19 @@ namespace flyweight {
 
 namespace fs = std::filesystem;
 
+namespace {
+
+/// The file's size does not bound an empty tensor's other dimensions, and work is done by the row.
+constexpr std::int64_t kMostEmptyExtent = 1 << 24;
+
+std::int64_t extent_of(at::IntArrayRef shape) {
+  std::int64_t extent = 1;
+  for (const std::int64_t size : shape) extent *= std::max<std::int64_t>(size, 1);
+  return extent;
+}
+
+}  // namespace
+
 Checkpoint::Shard::Shard(const fs::path& path)
     : mapping(std::make_shared<Mapping>(path)),
       is_gguf(flyweight::is_gguf(mapping->file())),
@@ -63,9 +76,15 @@ void Checkpoint::open_shards(const fs::path& index) {
 }
 
 void Checkpoint::adopt(const std::string& name, const std::shared_ptr<Shard>& shard) {
+  const TensorRecord& record = shard->header.tensors.at(name);
+  TORCH_CHECK_VALUE(
+      record.bytes > 0 ||
+          extent_of(record.blocks ? record.blocks->shape : at::IntArrayRef(record.shape)) <=
+              kMostEmptyExtent,
+      "In ", path_.string(), ", ", name, " has an impossible shape. The file is damaged.");
+  records_.emplace(name, record);
   TORCH_CHECK_VALUE(records_.size() <= kMostTensors, path_.string(),
                     " has too many tensors: the limit is ", kMostTensors, ".");
-  records_.emplace(name, shard->header.tensors.at(name));
   shard_of_.emplace(name, shard);
   shards_.insert(shard);
 }

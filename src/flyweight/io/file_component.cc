@@ -82,9 +82,9 @@ LazyWeight::Pointer FileComponent::weight(const TensorSource& source, at::IntArr
 }
 
 std::vector<std::string> FileComponent::unused(std::span<const TensorSource> sources) const {
-  std::set<std::string> used;
+  std::map<std::string, std::int64_t> used_rows;
   for (const TensorSource& source : sources) {
-    for (const TensorSource::Run& run : source.runs) used.insert(run.name);
+    for (const TensorSource::Run& run : source.runs) used_rows[run.name] += run.rows;
   }
   const bool is_one_of_several =
       !prefix_.empty() &&
@@ -92,7 +92,8 @@ std::vector<std::string> FileComponent::unused(std::span<const TensorSource> sou
   std::vector<std::string> names;
   for (const auto& [name, entry] : file_->entries()) {
     const std::optional<std::string> own = without_prefix(name, prefix_);
-    if (used.contains(name) || (is_one_of_several && !own)) continue;
+    const bool used = used_rows.contains(name) && used_rows[name] >= row_count(file_->shape(name));
+    if (used || (is_one_of_several && !own)) continue;
     if (!is_harmless(own.value_or(name), architecture())) names.push_back(name);
   }
   return names;

@@ -41,7 +41,7 @@ class FileComponent {
   /// As the file stores it. The source must fit `shape`.
   [[nodiscard]] LazyWeight::Pointer weight(const TensorSource& source, at::IntArrayRef shape) const;
 
-  /// Its tensors that are in none of `sources`, apart from those that never affect a result.
+  /// Its tensors that `sources` do not take whole, apart from those that never affect a result.
   [[nodiscard]] std::vector<std::string> unused(std::span<const TensorSource> sources) const;
 
  private:

@@ -52,7 +52,8 @@ std::set<std::string> quantizable_layers(std::span<const ParameterInfo> paramete
       const std::optional<std::string> name = without_prefix(parameter.name, component.prefix);
       const bool is_linear =
           parameter.layer == LayerKind::kOther || parameter.layer == LayerKind::kTransposedLinear;
-      if (name && is_linear && !reasons[i] && component.name != "vae" &&
+      const bool is_empty = c10::multiply_integers(parameter.shape) == 0;
+      if (name && is_linear && !is_empty && !reasons[i] && component.name != "vae" &&
           !recognition.is_sensitive(*name)) {
         names.insert(parameter.name);
       }

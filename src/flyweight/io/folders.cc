@@ -46,7 +46,11 @@ fs::path main_snapshot(const fs::path& path) {
 }
 
 bool is_pipeline_folder(const fs::path& path) {
-  return fs::is_directory(path) && fs::exists(main_snapshot(path) / "model_index.json");
+  if (!fs::is_directory(path)) return false;
+  const fs::path root = main_snapshot(path);
+  // The oldest pipelines have one model, and keep it beside the index.
+  return fs::exists(root / "model_index.json") &&
+         !fs::exists(root / "diffusion_pytorch_model.safetensors");
 }
 
 std::vector<fs::path> models_in(const fs::path& path) {

@@ -79,6 +79,7 @@ ModelLoader::Match ModelLoader::best_match(const std::filesystem::path& path) co
   for (const ParameterInfo& parameter : parameters_) names.insert(parameter.name);
   std::vector<Match> matches;
   std::exception_ptr failure;  // a pipeline's other models may be absent or unreadable
+  std::vector<std::string> reasons;
   for (const std::filesystem::path& model : models_in(path)) {
     try {
       for (const auto& component :
@@ -87,13 +88,19 @@ ModelLoader::Match ModelLoader::best_match(const std::filesystem::path& path) co
           matches.push_back(match(component, model_prefix));
         }
       }
-    } catch (const c10::ValueError&) {
-      if (!failure) failure = std::current_exception();
+    } catch (const c10::ValueError& error) {
+      failure = std::current_exception();
+      reasons.push_back(error.msg());
+    } catch (const std::filesystem::filesystem_error& error) {
+      failure = std::current_exception();
+      reasons.push_back(error.path1().string() + ": " + reason_of(error) + ".");
     }
   }
   const auto rank = [](const Match& m) { return std::pair(m.faults(), m.unused.size()); };
   std::ranges::stable_sort(matches, {}, rank);
-  if (failure && (matches.empty() || matches.front().missing.size() * 2 > parameters_.size())) {
+  if (failure && (matches.empty() || matches.front().faults() * 2 > parameters_.size())) {
+    TORCH_CHECK_VALUE(reasons.size() == 1, "No readable model of the pipeline ", path.string(),
+                      " fits this one.\n", c10::Join("\n", reasons));
     std::rethrow_exception(failure);
   }
   const Match& best = matches.front();

@@ -93,6 +93,7 @@ std::vector<TensorDeclaration> Rewriter::declarations() const {
 
 Metadata Rewriter::metadata() const {
   Metadata metadata = file_.checkpoint().metadata();
+  if (file_.checkpoint().is_gguf()) metadata["format"] = "pt";  // loaders look for it
   if (keeps_layout_) return metadata;
   for (const std::string_view key : {kMarkersKey, kToolkitMarkersKey})
     metadata.erase(std::string(key));

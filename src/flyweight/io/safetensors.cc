@@ -64,7 +64,10 @@ std::optional<std::string_view> recognise(std::string_view start) {
       text.starts_with("<?xml")) {
     return "a web page. The download probably failed or needed a login";
   }
-  if (is_utf8(start) && printable(start.substr(0, kLengthBytes)) == start.substr(0, kLengthBytes)) {
+  const auto is_text = [](unsigned char c) {
+    return (c >= ' ' && c < 0xF8) || c == '\t' || c == '\n' || c == '\r';
+  };
+  if (std::ranges::all_of(start, is_text)) {
     return "text, not a safetensors or GGUF file. If it was downloaded, it may be an error message";
   }
   return std::nullopt;
@@ -79,6 +82,7 @@ std::int64_t read_header_length(const InputFile& file) {
   const std::string start = file.read_text(0, std::min<std::int64_t>(size, 256));
   std::uint64_t length = 0;
   std::memcpy(&length, start.data(), sizeof(length));
+  TORCH_CHECK_VALUE(length != 0, name, " starts with zeros. Its download probably did not finish.");
   if (length <= kMostHeaderBytes && std::cmp_less_equal(length + kLengthBytes, size)) {
     return static_cast<std::int64_t>(length);
   }
@@ -153,7 +157,8 @@ FileHeader read_safetensors_header(const InputFile& file) {
   FileHeader header;
   read_json(file.read_text(kLengthBytes, length), "The safetensors header of " + name,
             [&](const Json& json) {
-              TORCH_CHECK_VALUE(json.size() <= kMostTensors, name, " declares ", json.size(),
+              const std::size_t count = json.size() - json.count(kMetadataKey);
+              TORCH_CHECK_VALUE(count <= kMostTensors, name, " declares ", count,
                                 " tensors, and the limit is ", kMostTensors, ".");
               for (const auto& [key, entry] : json.get_ref<const Json::object_t&>()) {
                 if (key != kMetadataKey) {

@@ -110,7 +110,7 @@ std::optional<Layout> layout_of_codes(const TensorRecord& record, const Marker& 
     for (const std::int64_t size : marker.shape) values *= size > 0 ? static_cast<double>(size) : 0;
     const Layout layout{marked->format, at::DimVector(marker.shape.begin(), marker.shape.end())};
     TORCH_CHECK_VALUE(
-        record.type == at::kByte && values > 0 &&
+        record.type == at::kByte && values > 0 && marker.shape.size() <= kMostRank &&
             values / block.values * block.bytes == static_cast<double>(record.bytes) &&
             at::IntArrayRef(layout.codes_shape()).equals(record.shape),
         where, " is not the ", marker.format, " blocks that its marker describes.");

@@ -155,6 +155,7 @@ at::Tensor Weight::decode(at::ScalarType type) const {
     return decode_with_aten(*this, type);
   }
   at::Tensor values = kernel_output(shape(), type);
+  if (values.numel() == 0) return values;
   const kernels::MatrixView source = as_matrix(*this).view();
   kernels::convert(source, as_matrix(values.view({source.rows, source.columns})), torch_threads());
   return values;

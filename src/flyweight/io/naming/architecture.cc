@@ -119,6 +119,8 @@ void add_blocks(std::vector<Correspondence>& table, const LayerNames& layers,
       numbers.insert(rest.substr(0, rest.find('.') + 1));
     }
   }
+  constexpr std::size_t kMostBlocks = 1000;  // a header's worth of them would take a gigabyte
+  if (numbers.size() > kMostBlocks) return;
   for (const std::string& number : numbers) {
     add_rows(table, original_prefix + number, diffusers_prefix + number, rows);
   }

@@ -16,6 +16,7 @@ const std::vector<Component>& known_components() {
       {"text_encoder", "conditioner.embedders.0.transformer."},
       {"text_encoder_2", "text_encoders.clip_g.transformer."},
       {"text_encoder_2", "conditioner.embedders.1.model."},
+      {"text_encoder_2", "conditioner.embedders.0.model."},  // SDXL's refiner has no first one
       {"text_encoder_3", "text_encoders.t5xxl.transformer."},
       {"vae", "vae."},
       {"vae", "first_stage_model."},

@@ -6,6 +6,7 @@
 namespace flyweight {
 namespace {
 
+constexpr int kMostLevels = 16;
 constexpr int kMostResnets = 8;
 
 void add_resnet(std::vector<Correspondence>& table, const std::string& original,
@@ -35,8 +36,8 @@ void add_half(std::vector<Correspondence>& table, const LayerNames& layers, cons
   const std::string original_list = half + way;
   const std::string diffusers_list = half + way + "_blocks";
   int levels = 0;
-  while (has_prefix(layers, numbered(original_list, levels)) ||
-         has_prefix(layers, numbered(diffusers_list, levels))) {
+  while (levels < kMostLevels && (has_prefix(layers, numbered(original_list, levels)) ||
+                                  has_prefix(layers, numbered(diffusers_list, levels)))) {
     ++levels;
   }
   for (int level = 0; level < levels; ++level) {
