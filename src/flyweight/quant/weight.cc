@@ -155,6 +155,7 @@ at::Tensor Weight::decode(at::ScalarType type) const {
     return decode_with_aten(*this, type);
   }
   at::Tensor values = kernel_output(shape(), type, device());
+  if (values.numel() == 0) return values;
   const kernels::MatrixView source = as_matrix(*this).view();
   const kernels::MutableMatrix target = as_matrix(values.view({source.rows, source.columns}));
   if (device().is_cpu()) {
