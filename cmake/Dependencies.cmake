@@ -27,27 +27,24 @@ block()
     add_library(hwy::hwy ALIAS hwy)
   endif()
 
-  # Distributions ship PCRE2 without its CMake package.
-  find_package(PkgConfig QUIET)
-  pkg_check_modules(pcre2 QUIET IMPORTED_TARGET GLOBAL libpcre2-8)
-  if(pcre2_FOUND)
-    add_library(flyweight::pcre2 ALIAS PkgConfig::pcre2)
-  else()
-    FetchContent_Declare(pcre2 SYSTEM
-      URL https://github.com/PCRE2Project/pcre2/releases/download/pcre2-10.44/pcre2-10.44.tar.gz)
-    FetchContent_MakeAvailable(pcre2)
-    add_library(flyweight::pcre2 ALIAS pcre2-8-static)
-  endif()
-
-  pkg_check_modules(utf8proc QUIET IMPORTED_TARGET GLOBAL libutf8proc)
-  if(utf8proc_FOUND)
-    add_library(flyweight::utf8proc ALIAS PkgConfig::utf8proc)
-  else()
-    FetchContent_Declare(utf8proc SYSTEM
-      URL https://github.com/JuliaStrings/utf8proc/archive/refs/tags/v2.10.0.tar.gz)
-    FetchContent_MakeAvailable(utf8proc)
-    add_library(flyweight::utf8proc ALIAS utf8proc)
-  endif()
+  # Distributions ship these two without their CMake packages.
+  function(find_or_fetch name header library fetched_target url)
+    find_path(${name}_INCLUDE_DIR ${header})
+    find_library(${name}_LIBRARY ${library})
+    if(${name}_INCLUDE_DIR AND ${name}_LIBRARY)
+      add_library(flyweight::${name} UNKNOWN IMPORTED GLOBAL)
+      set_target_properties(flyweight::${name} PROPERTIES
+        IMPORTED_LOCATION "${${name}_LIBRARY}" INTERFACE_INCLUDE_DIRECTORIES "${${name}_INCLUDE_DIR}")
+    else()
+      FetchContent_Declare(${name} SYSTEM URL ${url})
+      FetchContent_MakeAvailable(${name})
+      add_library(flyweight::${name} ALIAS ${fetched_target})
+    endif()
+  endfunction()
+  find_or_fetch(pcre2 pcre2.h pcre2-8 pcre2-8-static
+    https://github.com/PCRE2Project/pcre2/releases/download/pcre2-10.44/pcre2-10.44.tar.gz)
+  find_or_fetch(utf8proc utf8proc.h utf8proc utf8proc
+    https://github.com/JuliaStrings/utf8proc/archive/refs/tags/v2.10.0.tar.gz)
 
   find_package(PNG QUIET GLOBAL)
   if(NOT PNG_FOUND)

@@ -1,5 +1,4 @@
-# LibTorch, from the torch package of the Python in use. find_package(Torch) would demand a CUDA
-# toolkit for a CUDA build of torch, so the libraries are imported directly.
+# LibTorch, from the torch package of the Python in use.
 if(FLYWEIGHT_PYTHON)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 else()
@@ -20,9 +19,4 @@ if(TORCH_VERSION VERSION_LESS 2.11)
 endif()
 message(STATUS "Building against torch ${TORCH_VERSION} in ${TORCH_ROOT}")
 
-foreach(library c10 torch torch_cpu torch_python)
-  add_library(torch::${library} SHARED IMPORTED)
-  set_target_properties(torch::${library} PROPERTIES
-    IMPORTED_LOCATION "${TORCH_ROOT}/lib/${CMAKE_SHARED_LIBRARY_PREFIX}${library}${CMAKE_SHARED_LIBRARY_SUFFIX}"
-    INTERFACE_INCLUDE_DIRECTORIES "${TORCH_ROOT}/include;${TORCH_ROOT}/include/torch/csrc/api/include")
-endforeach()
+include("${CMAKE_CURRENT_LIST_DIR}/ImportTorch.cmake")

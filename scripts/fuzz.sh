@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 seconds=${1:-600}
 python=${PYTHON:-$PWD/.venv/bin/python}
 
-cmake -S . -B build/fuzz -G Ninja --log-level=WARNING -DFLYWEIGHT_FUZZ=ON -DPython_EXECUTABLE="$python" \
+cmake -S . -B build/fuzz -G Ninja --log-level=WARNING -DFLYWEIGHT_FUZZ=ON -DFLYWEIGHT_CUDA=OFF -DPython_EXECUTABLE="$python" \
   -DCMAKE_C_COMPILER=clang-22 -DCMAKE_CXX_COMPILER=clang++-22 \
   -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="-O1 -gline-tables-only"
 cmake --build build/fuzz --target fuzz_safetensors fuzz_gguf fuzz_adapter

@@ -3,7 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 PATH=$PWD/.venv/bin:$PATH
-mapfile -t sources < <(find cli python src tests -name '*.cc' -o -name '*.h' -o -name '*.cu')
+mapfile -t sources < <(find cli examples python src tests -name '*.cc' -o -name '*.h' -o -name '*.cu')
 
 if [[ ${1:-} == --fix ]]; then
   clang-format-22 -i "${sources[@]}"

@@ -3,7 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-packages=(g++ cmake ninja-build ccache pkg-config python3-dev python3-venv
+packages=(g++ cmake ninja-build ccache python3-dev python3-venv
   libhwy-dev nlohmann-json3-dev libcli11-dev libpcre2-dev libutf8proc-dev libpng-dev libgtest-dev)
 [[ ${1:-} == lint ]] && packages+=(clang-format-22 clang-tidy-22)
 

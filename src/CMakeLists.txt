@@ -29,9 +29,12 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS flyweight/*.cc)
 list(FILTER sources EXCLUDE REGEX /src/flyweight/kernels/)
 add_library(flyweight SHARED ${sources} $<TARGET_OBJECTS:flyweight_kernels>)
 add_library(flyweight::flyweight ALIAS flyweight)
-target_include_directories(flyweight PUBLIC .)
+target_include_directories(flyweight PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}>)
+target_compile_features(flyweight PUBLIC cxx_std_20)
 target_link_libraries(flyweight
   PUBLIC torch::c10 torch::torch_cpu
   PRIVATE flyweight_cuda hwy::hwy nlohmann_json::nlohmann_json flyweight::pcre2 flyweight::utf8proc PNG::PNG)
+# Nothing calls into libtorch, but loading it is what registers CUDA.
+target_link_libraries(flyweight PRIVATE -Wl,--push-state,--no-as-needed torch::torch -Wl,--pop-state)
 target_precompile_headers(flyweight PRIVATE <ATen/core/Tensor.h> <algorithm> <filesystem> <map> <set>)
 target_compile_options(flyweight PRIVATE $<$<CONFIG:Release>:-O2>)

@@ -15,6 +15,7 @@ void bind_weights(py::module_& module);
 void bind_files(py::module_& module);
 void bind_adapters(py::module_& module);
 void bind_memory(py::module_& module);
+void bind_fused(py::module_& module);
 void bind_text(py::module_& module);
 
 }  // namespace flyweight::python

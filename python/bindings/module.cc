@@ -35,6 +35,7 @@ PYBIND11_MODULE(_core, module) {
   bind_files(module);
   bind_adapters(module);
   bind_memory(module);
+  bind_fused(module);
   bind_text(module);
   module.def("attention_on_cpu", attention_on_cpu, WithoutGil());
   module.def("instruction_set", [] { return kernels::current_instruction_set().name(); });

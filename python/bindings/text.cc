@@ -1,4 +1,7 @@
+// For the tests that compare tokens and encodings with those of transformers.
+
 #include "bindings.h"
+#include "flyweight/models/t5.h"
 #include "flyweight/text/tokenizer.h"
 
 namespace flyweight::python {
@@ -20,8 +23,20 @@ std::vector<IdsAndDropped> tokenize(const std::string& kind, const std::filesyst
   return results;
 }
 
+at::Tensor encode_with_t5(const std::filesystem::path& folder,
+                          const std::vector<std::int64_t>& ids) {
+  ModelWeights weights;
+  const ModelSource source{
+      std::make_shared<FileComponent>(std::make_shared<WeightFile>(folder), ""),
+      Config(folder / "config.json")};
+  return T5(Scope(source, "t5", {}, weights)).encode(ids);
+}
+
 }  // namespace
 
-void bind_text(py::module_& module) { module.def("tokenize", tokenize, WithoutGil()); }
+void bind_text(py::module_& module) {
+  module.def("tokenize", tokenize, WithoutGil());
+  module.def("encode_with_t5", encode_with_t5, WithoutGil());
+}
 
 }  // namespace flyweight::python

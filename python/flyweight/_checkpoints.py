@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from flyweight import _core
 from flyweight._adapter_state import replacing_weights
 from flyweight._attention import speed_up_attention
+from flyweight._fused import fuse_blocks
 from flyweight._paths import as_path, find_model
 from flyweight._placement import is_placed
 from flyweight._reports import AdapterWarning, StorageReport, describe_storage
@@ -137,6 +138,7 @@ def load(
     if chosen is not None:
         model.to(chosen)  # the buffers that no file holds
     speed_up_attention(slots)
+    fuse_blocks(model)
     return describe_storage(model, {}, unused)
 
 

@@ -9,6 +9,7 @@ import torch
 from flyweight import _core
 from flyweight._adapter_state import replacing_weights
 from flyweight._attention import speed_up_attention
+from flyweight._fused import fuse_blocks
 from flyweight._reports import StorageReport, describe_storage
 from flyweight._slots import Selector, Slot, group_tied, selectors_of, slots_of
 from flyweight._stored_tensor import Matmul, live_weight, new_cell, stored_parameter
@@ -66,4 +67,5 @@ def quantize(
             if reasons[group[0].name] is None:
                 _convert(group, target, scale is None, matmul)
     speed_up_attention(slots)
+    fuse_blocks(model)
     return describe_storage(model, reasons, [])

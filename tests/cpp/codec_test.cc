@@ -25,15 +25,6 @@ double fp8_value(int code, Format format) {
                                : std::ldexp(1 + fraction, exponent - bias));
 }
 
-at::Tensor every_code(Format format) {
-  const at::ScalarType type = traits(format).code_type;
-  const bool one_byte = c10::elementSize(type) == 1;
-  return at::arange(one_byte ? 256 : 65536)
-      .to(one_byte ? at::kByte : at::kShort)
-      .view(type)
-      .view({1, -1});
-}
-
 TEST_P(Codec, DecodesEveryFp8CodeAsDefined) {
   for (const Format format : {Format::kFp8E4M3, Format::kFp8E5M2}) {
     std::vector<double> expected(256);

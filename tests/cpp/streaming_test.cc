@@ -8,6 +8,7 @@
 #include "flyweight/adapters/merge.h"
 #include "flyweight/io/weight_file.h"
 #include "flyweight/io/weight_writer.h"
+#include "flyweight/memory/pinned_slabs.h"
 #include "flyweight/memory/placement.h"
 #include "flyweight/memory/streamer.h"
 #include "flyweight/ops/linear.h"
@@ -199,6 +200,21 @@ TEST(Streamer, AFailedReadIsThrownToItsUserAndTriedAgain) {
 
 TEST(Transfer, CarriesOnWhetherOrNotMemoryCanBePinned) {
   EXPECT_EQ(pinned_if_possible(kPage).fill_(1).sum().item<int>(), kPage);
+}
+
+TEST(PinnedSlabs, FillOneSlabBeforeTheNextAndOverwriteNothing) {
+  constexpr std::int64_t kBytes = 100'000;
+  PinnedSlabs slabs(at::hasCUDA() ? kGpu : at::kCPU, 3 * PinnedSlabs::room_for(kBytes));
+  std::vector<at::Tensor> copies;
+  copies.reserve(7);
+  for (int i = 0; i < 7; ++i)
+    copies.push_back(slabs.copy_of(kernel_output({kBytes}, at::kByte).fill_(i)));
+  for (int i = 0; i < 7; ++i) {
+    EXPECT_TRUE(PinnedSlabs::holds(copies[i]) && copies[i].eq(i).all().item<bool>());
+    EXPECT_EQ(copies[i].data_ptr<std::uint8_t>() - copies[i - i % 3].data_ptr<std::uint8_t>(),
+              i % 3 * PinnedSlabs::room_for(kBytes));
+  }
+  EXPECT_FALSE(PinnedSlabs::holds(copies[0].clone()));
 }
 
 class SlowTransfer : public Transfer {

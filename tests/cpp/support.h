@@ -1,6 +1,8 @@
 #pragma once
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Context.h>
+#include <ATen/ops/arange.h>
 #include <ATen/ops/randn.h>
 #include <gtest/gtest.h>
 
@@ -10,6 +12,7 @@
 #include "flyweight/adapters/algebras/lora.h"
 #include "flyweight/adapters/recipe.h"
 #include "flyweight/kernels/cpu/instruction_set.h"
+#include "flyweight/quant/devices.h"
 #include "flyweight/quant/quantize.h"
 
 namespace flyweight::testing {
@@ -41,6 +44,23 @@ class OnEachInstructionSet : public ::testing::TestWithParam<kernels::Instructio
 #define RUN_ON_EACH_INSTRUCTION_SET(Suite)                                                      \
   INSTANTIATE_TEST_SUITE_P(, Suite, ::testing::ValuesIn(kernels::available_instruction_sets()), \
                            [](const auto& info) { return info.param.name(); })
+
+inline const at::Device kGpu(at::kCUDA, 0);
+
+#define REQUIRE_GPU()                                                                  \
+  do {                                                                                 \
+    if (!at::hasCUDA()) GTEST_SKIP() << "There is no GPU.";                            \
+    ASSERT_NE(cuda_capability(kGpu), 0) << "The kernels were not built for this GPU."; \
+  } while (false)
+
+inline at::Tensor every_code(Format format) {
+  const at::ScalarType type = traits(format).code_type;
+  const bool one_byte = c10::elementSize(type) == 1;
+  return at::arange(one_byte ? 256 : 65536)
+      .to(one_byte ? at::kByte : at::kShort)
+      .view(type)
+      .view({1, -1});
+}
 
 /// Codes times scales, by torch's own casts.
 inline at::Tensor in_f64(const Weight& weight) {

@@ -7,7 +7,7 @@ add_compile_options(-fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-re
 add_compile_options(-Wno-deprecated-declarations)  # within libstdc++ 12's stable_sort
 add_link_options(-fsanitize=fuzzer,address,undefined)
 
-set(kernels convert instruction_set rounding scratch unpack)
+set(kernels convert instruction_set scratch unpack)
 list(TRANSFORM kernels REPLACE .+ "${library}/kernels/cpu/\\0.cc")
 add_library(fuzzed_kernels OBJECT ${kernels})
 foreach(property INCLUDE_DIRECTORIES COMPILE_DEFINITIONS)
@@ -18,8 +18,8 @@ target_compile_options(fuzzed_kernels PRIVATE "$<TARGET_PROPERTY:flyweight_kerne
 file(GLOB_RECURSE readers CONFIGURE_DEPENDS
   "${library}/adapters/*.cc" "${library}/io/*.cc" "${library}/quant/*.cc")
 list(FILTER readers EXCLUDE REGEX
-  "/(convert|live_weight|merge|merge_file|recipe|rewriter)\\.cc$")
-add_library(fuzzed_readers OBJECT ${readers})
+  "/(convert|live_weight|merge|merge_file|png|recipe|rewriter|stack)\\.cc$")
+add_library(fuzzed_readers OBJECT ${readers} "${library}/kernels/cuda/absent.cc")
 target_include_directories(fuzzed_readers PUBLIC "${PROJECT_SOURCE_DIR}/src")
 target_link_libraries(fuzzed_readers
   PUBLIC torch::c10 torch::torch_cpu PRIVATE nlohmann_json::nlohmann_json flyweight::pcre2

@@ -17,6 +17,15 @@ def _seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request, monkeypatch):
+    if request.param == "cuda":
+        if not torch.cuda.is_available():
+            pytest.skip("There is no GPU.")
+        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    return request.param
+
+
 @pytest.fixture
 def file(tmp_path):
     return tmp_path / "model.safetensors"

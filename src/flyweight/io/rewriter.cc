@@ -14,7 +14,7 @@ namespace {
 
 constexpr std::int64_t kRunValues = 1 << 22;
 /// A weight up to this size stays mapped between measuring and rounding it.
-constexpr std::int64_t kMostMappedBytes = 1 << 28;
+constexpr std::int64_t kMostMappedBytes = 160 << 20;
 
 bool same_storage(const Weight& a, const Weight& b) {
   return a.format() == b.format() && a.scaling() == b.scaling();

@@ -104,16 +104,19 @@ FLYWEIGHT_INLINE void run_row(const Team& team, const Activate& job, std::int64_
 
 template <class Team>
 FLYWEIGHT_INLINE void run_row(const Team& team, const TurnHeads& job, std::int64_t row) {
-  const std::int64_t width = job.weight.columns;
+  const std::int64_t width = job.cosines.columns;
   const auto heads =
       static_cast<std::int32_t>(job.input.columns) / static_cast<std::int32_t>(width);
   const std::int32_t token = static_cast<std::int32_t>(row) / heads;
   const std::int64_t first_column = (row - token * heads) * width;
   const MatrixView input = job.input.columns_from(first_column, width);
   const MutableMatrix output = job.output.columns_from(first_column, width);
-  const Floats inverse = splat(inverse_deviation(team, input, token, 0, job.epsilon));
+  const bool normalizes = job.weight.data != nullptr;
+  const Floats inverse =
+      splat(normalizes ? inverse_deviation(team, input, token, 0, job.epsilon) : 1);
   team.for_each_vector(width, [&](std::int64_t column) {
-    const Floats x = load(input, token, column) * inverse * load(job.weight, 0, column);
+    Floats x = load(input, token, column);
+    if (normalizes) x = x * inverse * load(job.weight, 0, column);
     store(x * load(job.cosines, token, column) + swap_pairs(x) * load(job.sines, token, column),
           output, token, column);
   });
@@ -123,6 +126,6 @@ template <class Team>
 FLYWEIGHT_INLINE void run_row(const Team& team, const AddGated& job, std::int64_t row) {
   team.for_each_vector(job.state.columns, [&](std::int64_t column) {
     const Floats update = load(job.gate, 0, column) * load(job.update, row, column);
-    store(load(job.state.view(), row, column) + update, job.state, row, column);
+    store(load(job.state, row, column) + update, job.output, row, column);
   });
 }

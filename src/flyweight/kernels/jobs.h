@@ -56,7 +56,8 @@ struct Activate {
   RoundedTokens rounded;  ///< of the output
 };
 
-/// Each head's RMS norm, and then its adjacent pairs turned by the token's angles.
+/// Each head's RMS norm if it has a weight, and then its adjacent pairs turned by the token's
+/// angles.
 struct TurnHeads {
   MatrixView input;   ///< [tokens, heads * head width]
   MatrixView weight;  ///< [1, head width]
@@ -66,11 +67,12 @@ struct TurnHeads {
   MutableMatrix output;
 };
 
-/// state += gate * update.
+/// output = state + gate * update.
 struct AddGated {
-  MatrixView update;
+  MatrixView state;
   MatrixView gate;  ///< [1, width]
-  MutableMatrix state;
+  MatrixView update;
+  MutableMatrix output;
 };
 
 using RowJob = std::variant<RoundTokens, FinishProduct, Normalize, Activate, TurnHeads, AddGated>;
@@ -88,7 +90,7 @@ constexpr Extent extent_of(const Normalize& job) { return {job.output.rows, job.
 constexpr Extent extent_of(const Activate& job) { return {job.output.rows, job.output.columns}; }
 constexpr Extent extent_of(const AddGated& job) { return {job.state.rows, job.state.columns}; }
 constexpr Extent extent_of(const TurnHeads& job) {
-  return {job.input.rows * (job.input.columns / job.weight.columns), job.weight.columns};
+  return {job.input.rows * (job.input.columns / job.cosines.columns), job.cosines.columns};
 }
 
 }  // namespace flyweight::kernels

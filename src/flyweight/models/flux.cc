@@ -169,7 +169,7 @@ Flux::Positions Flux::positions(std::int64_t text_tokens, std::int64_t rows,
   Positions turns;
   const auto add = [&](const auto& block) {
     const bool moves = turns.empty() || turns.back().cosines.device() != block.device();
-    turns.push_back(moves ? Turns(at::cat(angles, 1), block.device()) : turns.back());
+    turns.push_back(moves ? Turns::by(at::cat(angles, 1), block.device()) : turns.back());
   };
   std::ranges::for_each(double_blocks_, add);
   std::ranges::for_each(single_blocks_, add);

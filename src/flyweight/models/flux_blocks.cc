@@ -64,11 +64,11 @@ DoubleBlock::DoubleBlock(const Scope& scope, const FluxSizes& sizes)
 
 void DoubleBlock::Tail::operator()(const at::Tensor& x, const at::Tensor& attended,
                                    const at::Tensor& modulation) const {
-  add_gated(x, Modulation::of(modulation, x.size(1), 0).gate, out(attended));
+  add_gated(x, Modulation::of(modulation, x.size(1), 0).gate, out(attended), x);
   const Modulation modulate = Modulation::of(modulation, x.size(1), 1);
   const LinearInput hidden =
       activate(mlp_in(modulate(x, mlp_in.wants(x))), kTanhGelu, {}, mlp_out.wants(x));
-  add_gated(x, modulate.gate, mlp_out(hidden));
+  add_gated(x, modulate.gate, mlp_out(hidden), x);
 }
 
 void DoubleBlock::operator()(const at::Tensor& x, std::int64_t text_tokens,
@@ -110,7 +110,7 @@ void SingleBlock::operator()(const at::Tensor& x, const at::Tensor& modulation,
     const at::Tensor attended = attend(qkv_(h, turns), sizes_);
     return activate(proj_mlp_(h), kTanhGelu, {.prefix = attended}, proj_out_.wants(x));
   }();
-  add_gated(x, modulate.gate, proj_out_(joined));
+  add_gated(x, modulate.gate, proj_out_(joined), x);
   keep_in_range(x);
 }
 

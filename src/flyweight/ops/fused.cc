@@ -101,48 +101,45 @@ LinearInput activate(const at::Tensor& input, Activation activation, const Activ
   return prefix.defined() ? at::cat({prefix, values}, 1) : values;
 }
 
-Turns::Turns(const at::Tensor& angles, at::Device device) {
+Turns Turns::by(const at::Tensor& angles, at::Device device) {
   const at::Tensor cosine = angles.cos().to(at::kFloat);
   const at::Tensor sine = angles.sin().to(at::kFloat);
-  cosines = at::stack({cosine, cosine}, -1).flatten(1).to(device);
-  sines = at::stack({sine.neg(), sine}, -1).flatten(1).to(device);
-}
-
-Turns Turns::of_tokens(std::int64_t first, std::int64_t count) const {
-  Turns part = *this;
-  part.cosines = cosines.narrow(0, first, count);
-  part.sines = sines.narrow(0, first, count);
-  return part;
+  return {at::stack({cosine, cosine}, -1).flatten(1).to(device),
+          at::stack({sine.neg(), sine}, -1).flatten(1).to(device)};
 }
 
 void normalize_and_turn(const at::Tensor& input, const at::Tensor& weight, double epsilon,
                         const Turns& turns, const at::Tensor& output) {
-  const std::int64_t width = weight.numel();
+  const std::int64_t width = turns.cosines.size(-1);
+  require_shape(weight, {width});
   require_shape(output, input.sizes());
   require_shape(turns.cosines, {input.size(0), width});
-  TORCH_CHECK(input.size(1) % width == 0, input.size(1), " values are not whole heads of ", width,
-              ".");
-  if (suit_kernels({input, weight, turns.cosines, output})) {
+  require_shape(turns.sines, turns.cosines.sizes());
+  TORCH_CHECK(width > 0 && width % 2 == 0 && input.size(1) % width == 0, input.size(1),
+              " values are not whole heads of ", width, ".");
+  if (suit_kernels({input, weight, turns.cosines, turns.sines, output})) {
     run_on(input.device(), kernels::RowJob(kernels::TurnHeads{
                                view_of(input), row_of(weight), static_cast<float>(epsilon),
                                view_of(turns.cosines), view_of(turns.sines), as_matrix(output)}));
     return;
   }
-  const at::Tensor heads =
-      rms_normalized(widened(input).unflatten(1, {-1, width}), epsilon).mul_(weight);
+  at::Tensor heads = widened(input).unflatten(1, {-1, width});
+  if (weight.defined()) heads = rms_normalized(heads, epsilon).mul_(weight);
   const at::Tensor swapped = heads.unflatten(2, {-1, 2}).flip(3).flatten(2);
   output.copy_(
       heads.mul(turns.cosines.unsqueeze(1)).addcmul_(swapped, turns.sines.unsqueeze(1)).flatten(1));
 }
 
-void add_gated(const at::Tensor& state, const at::Tensor& gate, const at::Tensor& update) {
+void add_gated(const at::Tensor& state, const at::Tensor& gate, const at::Tensor& update,
+               const at::Tensor& output) {
+  require_shape(output, state.sizes());
   require_shape(gate, state.sizes().slice(1));
   require_shape(update, state.sizes());
-  if (suit_kernels({state, gate, update})) {
-    run_on(state.device(),
-           kernels::RowJob(kernels::AddGated{view_of(update), row_of(gate), as_matrix(state)}));
+  if (suit_kernels({state, gate, update, output})) {
+    run_on(state.device(), kernels::RowJob(kernels::AddGated{view_of(state), row_of(gate),
+                                                             view_of(update), as_matrix(output)}));
   } else {
-    state.addcmul_(gate, update);
+    output.copy_(state.addcmul(gate, update));
   }
 }
 

@@ -39,21 +39,24 @@ LinearInput activate(const at::Tensor& input, Activation activation,
                      const ActivationExtras& extras = {}, NextFormat next = {});
 
 /// For each token, the angle by which each adjacent pair of a head's values turns.
-class Turns {
- public:
-  /// `angles` is [tokens, head width / 2].
-  Turns(const at::Tensor& angles, at::Device device);
-
-  [[nodiscard]] Turns of_tokens(std::int64_t first, std::int64_t count) const;
-
+struct Turns {
   at::Tensor cosines, sines;  ///< as kernels::TurnHeads takes them
+
+  /// `angles` is [tokens, head width / 2].
+  static Turns by(const at::Tensor& angles, at::Device device);
+
+  [[nodiscard]] Turns of_tokens(std::int64_t first, std::int64_t count) const {
+    return {cosines.narrow(0, first, count), sines.narrow(0, first, count)};
+  }
 };
 
-/// Fills `output` with each head's RMS norm, times `weight`, turned by its token's angles.
+/// Fills `output`, which may be the input, with each head turned by its token's angles. If `weight`
+/// is defined, the head's RMS norm times it is what turns.
 void normalize_and_turn(const at::Tensor& input, const at::Tensor& weight, double epsilon,
                         const Turns& turns, const at::Tensor& output);
 
-/// state += gate * update.
-void add_gated(const at::Tensor& state, const at::Tensor& gate, const at::Tensor& update);
+/// Fills `output`, which may be the state, with state + gate * update.
+void add_gated(const at::Tensor& state, const at::Tensor& gate, const at::Tensor& update,
+               const at::Tensor& output);
 
 }  // namespace flyweight

@@ -1,0 +1,131 @@
+"""Runs the elementwise work of diffusers' quantized FLUX and Wan blocks in fused kernels.
+
+A block's linear layers are still called as modules, so their hooks and PEFT's wrappers act as ever.
+Whenever anything else about the block or the call is unusual, its own forward runs.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+from flyweight import _core
+from flyweight._fused import flux, wan
+from flyweight._slots import components_of
+from flyweight._stored_tensor import StoredTensor, stored_weight
+
+_LEAST_VALUES = 2**15  # in one sample; below this, the checks cost more than the kernels save
+_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+@dataclass(frozen=True)
+class _Kind:
+    forward: Callable[..., Any]
+    """Takes the block and its arguments, and gives None if they do not suit it."""
+    example: Callable[[type], tuple[nn.Module, tuple[Any, ...]]]
+    """A tiny block of this class, and arguments for it."""
+
+
+_KINDS = {
+    "FluxTransformerBlock": _Kind(flux.double_block, flux.example),
+    "FluxSingleTransformerBlock": _Kind(flux.single_block, flux.example),
+    "WanTransformerBlock": _Kind(wan.block, wan.example),
+}
+
+_SETTINGS = ("approximate", "elementwise_affine", "fused_projections", "p")
+_CALLED_PARTS = {"WanTransformerBlock": ("attn2",)}  # as modules, so they may be anything
+
+
+def _build_of(module: nn.Module) -> list[Any] | None:
+    """What it is made of, besides linear layers and sizes. None if a part has been hooked."""
+    parts: list[Any] = []
+    for name, part in module._modules.items():
+        if part is None or name in _CALLED_PARTS.get(type(module).__name__, ()):
+            continue
+        state = vars(part)
+        if "in_features" in state:
+            parts.append(name)
+            continue
+        processor = state.get("processor")
+        if state["_forward_hooks"] or state["_forward_pre_hooks"] or "forward" in state:
+            return None
+        if (inner := _build_of(part)) is None or getattr(processor, "_parallel_config", None):
+            return None
+        parts.append((name, type(part), type(processor), inner, *map(state.get, _SETTINGS)))
+    return parts
+
+
+@functools.cache
+def _tried_build(block_class: type) -> list[Any] | None:
+    """The build of an ordinary block, if this version of diffusers computes with it what the fused
+    forward does."""
+    kind = _KINDS[block_class.__name__]
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+        torch.default_generator.manual_seed(0)
+        try:
+            block, arguments = kind.example(block_class)
+            for parameter in block.float().parameters():
+                parameter.normal_(std=0.3)
+            torch.testing.assert_close(
+                kind.forward(block, *arguments), block(*arguments), rtol=1e-3, atol=1e-3
+            )
+        except (AssertionError, AttributeError, TypeError, ValueError, RuntimeError):
+            return None
+    return _build_of(block)
+
+
+def _suits(block: nn.Module, states: Any) -> bool:
+    return (
+        not torch.is_grad_enabled()
+        and type(states) is Tensor
+        and states.dim() == 3
+        and states.shape[1] * states.shape[2] >= _LEAST_VALUES
+        and states.dtype in _TYPES
+        and (states.is_cpu or _core.cuda_capability(states.device) != 0)
+        and not torch.is_autocast_enabled(states.device.type)
+        and not (torch._C._is_tracing() or torch._C._len_torch_dispatch_stack())
+        and not (torch._C._are_functorch_transforms_active() or states.is_neg())
+        and not (torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
+        and (build := _build_of(block)) is not None
+        and build == _tried_build(type(block))
+    )
+
+
+class _Forward:
+    """A block's `forward`. It holds the block weakly, or dropping a model would not free it."""
+
+    def __init__(self, block: nn.Module) -> None:
+        self._block = weakref.ref(block)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Forward, (self._block(),)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        block = self._block()
+        assert block is not None
+        states = args[0] if args else kwargs.get("hidden_states")
+        if not torch.compiler.is_compiling() and _suits(block, states):
+            output = _KINDS[type(block).__name__].forward(block, *args, **kwargs)
+            if output is not None:
+                return output
+        own_forward = type(block).forward  # torch.compile cannot trace the call in one piece
+        return own_forward(block, *args, **kwargs)
+
+
+def fuse_blocks(target: Any) -> None:
+    """Only for blocks with quantized weights. Others keep giving PyTorch's own bits."""
+    for model in components_of(target).values():
+        for block in model.modules():
+            kind = type(block)
+            if kind.__name__ not in _KINDS or not kind.__module__.startswith("diffusers."):
+                continue
+            weights = (p for p in block.parameters() if isinstance(p, StoredTensor))
+            if any(stored_weight(weight).quantized for weight in weights):
+                vars(block).setdefault("forward", _Forward(block))
+            elif isinstance(vars(block).get("forward"), _Forward):
+                del block.forward
