@@ -7,27 +7,33 @@ import ggml
 import torch
 from torch import Tensor
 
-FORMATS = {"Q8_0": ggml.GGML_TYPE_Q8_0, "F16": ggml.GGML_TYPE_F16, "BF16": ggml.GGML_TYPE_BF16}
+
+def _type(format: str) -> Any:
+    return getattr(ggml, f"GGML_TYPE_{format}")
+
+
+def quantized(weight: Tensor, format: str) -> Tensor:
+    """The bytes of each row of an f32 weight, as ggml stores it."""
+    outputs, inputs = weight.shape
+    rows = torch.empty(outputs, ggml.ggml_row_size(_type(format), inputs), dtype=torch.uint8)
+    values = ctypes.cast(weight.data_ptr(), ctypes.POINTER(ctypes.c_float))
+    ggml.ggml_quantize_chunk(_type(format), values, rows.data_ptr(), 0, outputs, inputs, None)
+    return rows
 
 
 class GgmlLinear:
     """Multiplies one f32 input by each of `copies` copies of a weight in turn."""
 
-    def __init__(self, weight: Tensor, x: Tensor, format: str, copies: int) -> None:
-        (outputs, inputs), tokens = weight.shape, len(x)
-        size = (
-            copies * (2 * weight.numel() + 4 * tokens * (outputs + inputs) + 2**20) + 2 * x.nbytes
-        )
+    def __init__(self, rows: Tensor, x: Tensor, format: str, copies: int) -> None:
+        outputs, (tokens, inputs) = len(rows), x.shape
+        size = copies * (rows.nbytes + 4 * tokens * (outputs + inputs) + 2**20) + 2 * x.nbytes
         self._context = ggml.ggml_init(ggml.ggml_init_params(mem_size=size, mem_buffer=None))
         source = ggml.ggml_new_tensor_2d(self._context, ggml.GGML_TYPE_F32, inputs, tokens)
         ctypes.memmove(ggml.ggml_get_data(source), x.data_ptr(), x.nbytes)
-        values = ctypes.cast(weight.data_ptr(), ctypes.POINTER(ctypes.c_float))
         self._turns: list[tuple[Any, Any, Any]] = []
         for _ in range(copies):
-            stored = ggml.ggml_new_tensor_2d(self._context, FORMATS[format], inputs, outputs)
-            ggml.ggml_quantize_chunk(
-                FORMATS[format], values, ggml.ggml_get_data(stored), 0, outputs, inputs, None
-            )
+            stored = ggml.ggml_new_tensor_2d(self._context, _type(format), inputs, outputs)
+            ctypes.memmove(ggml.ggml_get_data(stored), rows.data_ptr(), rows.nbytes)
             product = ggml.ggml_mul_mat(self._context, stored, source)
             graph = ggml.ggml_new_graph(self._context)
             ggml.ggml_build_forward_expand(graph, product)

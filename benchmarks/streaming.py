@@ -6,6 +6,7 @@ import statistics
 import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -14,8 +15,8 @@ from diffusers import FluxTransformer2DModel
 from safetensors.torch import save_file
 
 import flyweight as fw
-from flux_slice import random_full_width_model, random_lora, step_of
-from harness import Row, fastest_type, seconds_of
+from harness import Case, Result, Row, fastest_type, forget_peak, seconds_of, status_bytes
+from random_models import flux_step, flux_transformer, random_lora
 
 
 def _make_cold(path: Path) -> None:
@@ -32,11 +33,6 @@ def _disk_bytes_per_second(path: Path) -> float:
     return requests * len(buffer) / seconds
 
 
-def _status_bytes(field: str) -> int:
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(field))
-
-
 _steps: list[Callable[[], object]] = []  # each contender has a process of its own, and one of these
 
 
@@ -46,13 +42,12 @@ def _start(folder: Path, depth: dict[str, int], ram: int | None) -> tuple[int, i
     dtype = fastest_type()
     with fw.empty():
         model = FluxTransformer2DModel(guidance_embeds=True, **depth)
-    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
-    before = _status_bytes("VmRSS")
+    before = forget_peak()
     # The resident model maps nothing, or the file could not be made cold.
     fw.load(model, folder / "model.safetensors", dtype=dtype, mmap=ram is not None)
     fw.adapters(model).add(folder / "lora.safetensors", strict=True)
     plan = fw.place(model, devices="cpu", ram=ram)
-    _steps[:] = [step_of(model, 256)]
+    _steps[:] = [flux_step(model, 256)]
     return before, sum(block.bytes for block in plan.blocks if block.streams)
 
 
@@ -65,7 +60,7 @@ def _process() -> ProcessPoolExecutor:
     return ProcessPoolExecutor(1, get_context("spawn"))
 
 
-def within_a_budget(full: bool) -> Iterator[Row]:
+def _within_a_budget(full: bool) -> Iterator[Row]:
     depth = (
         {"num_layers": 19, "num_single_layers": 38}
         if full
@@ -73,12 +68,12 @@ def within_a_budget(full: bool) -> Iterator[Row]:
     )
     # Not in the system's temporary folder, which may be memory.
     with tempfile.TemporaryDirectory(dir=Path.cwd()) as name, _process() as resident:
-        folder, model = Path(name), random_full_width_model(quantized=True, **depth)
+        folder, model = Path(name), flux_transformer("fp8_e4m3", **depth)
         fw.save(model, path := folder / "model.safetensors")
         save_file(random_lora(model, prefix="transformer_blocks"), folder / "lora.safetensors")
         size = path.stat().st_size
-        resident.submit(_start, folder, depth, None).result()
-        for ram in [size // 4, *[2 * 2**30] * full]:
+        resident_start, _ = resident.submit(_start, folder, depth, None).result()
+        for ram in [2 * 2**30 if full else size // 4]:
             with _process() as streamed:
                 before, streamed_bytes = streamed.submit(_start, folder, depth, ram).result()
                 times = [
@@ -88,13 +83,20 @@ def within_a_budget(full: bool) -> Iterator[Row]:
                     ]
                     for _ in range(6)
                 ]
-                growth = streamed.submit(_status_bytes, "VmHWM").result() - before
+                growth = streamed.submit(status_bytes, "VmHWM").result() - before
             step, resident_step = map(statistics.median, zip(*times[1:], strict=True))
             reading = streamed_bytes / _disk_bytes_per_second(path)
             peer = (
                 f"resident (reads {reading:.1f} s)" if resident_step > reading else "reading alone"
             )
-            work = f"{size / 1e9:.1f} GB in {ram / 2**30:.2f} GiB, peak {growth / 2**30:.2f}"
-            bound = max(resident_step, reading)
-            yield Row("P8", work, step, peer, bound, "+10%", is_overhead=True)
-            yield Row("P8", "Its first step", times[0][0], peer, bound, "", is_overhead=True)
+            work = f"{size / 1e9:.1f} GB streamed in {ram / 2**30:.2f} GiB"
+            held = resident.submit(status_bytes, "VmHWM").result() - resident_start
+            bound = Result(peer, max(resident_step, reading), peak_bytes=held)
+            yield Row(Result(work, step, peak_bytes=growth), bound, "+10%", is_overhead=True)
+            yield Row(Result("Its first step", times[0][0]), bound, is_overhead=True)
+
+
+CASES = [
+    Case("P8", "streaming a third of FLUX", partial(_within_a_budget, False)),
+    Case("P8", "streaming all of FLUX", partial(_within_a_budget, True), full_only=True),
+]

@@ -1,11 +1,12 @@
 #!/usr/bin/env bash
-# Installs what building and testing need, and with `lint` or `bench` what those need besides.
+# Installs what building and testing need, and with `lint`, `bench` or `fuzz` what those need besides.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
 packages=(g++ cmake ninja-build ccache python3-dev python3-venv
   libhwy-dev nlohmann-json3-dev libcli11-dev libpcre2-dev libutf8proc-dev libpng-dev libgtest-dev)
 [[ ${1:-} == lint ]] && packages+=(clang-format-22 clang-tidy-22)
+[[ ${1:-} == fuzz ]] && packages+=(clang-22 libclang-rt-22-dev)
 
 # Without apt, bring a compiler and CMake: the build fetches the libraries.
 if command -v apt-get >/dev/null; then
@@ -40,5 +41,5 @@ install_once() {
   cp "$1" "$done"
 }
 install_once requirements/test.txt
-# ggml, the benchmarks' peer, is compiled for this processor with its fastest products.
-[[ -z ${1:-} ]] || CMAKE_ARGS=-DGGML_LLAMAFILE=ON install_once "requirements/$1.txt"
+# The benchmarks' peers are compiled for this processor, with ggml's fastest products.
+[[ ! -f requirements/${1:-}.txt ]] || CMAKE_ARGS=-DGGML_LLAMAFILE=ON install_once "requirements/$1.txt"

@@ -83,7 +83,8 @@ def test_the_sample_with_both_loras(generate, device):
     for name in ("outline", "stripes"):
         pipeline.load_lora_weights(SAMPLES, weight_name=f"{name}.safetensors", adapter_name=name)
     pipeline.set_adapters(["outline", "stripes"], [0.9, 0.7])
-    loras = ["--lora", f"{SAMPLES}/outline.safetensors:0.9", "--lora", f"{SAMPLES}/stripes.safetensors:0.7"]  # fmt: skip
+    uses = ["outline.safetensors:0.9", "stripes.safetensors:0.7"]
+    loras = [f"--lora={SAMPLES / use}" for use in uses]
     ours = generate(SHAPES, "--steps", 8, "--strict", *loras, device=device)
     assert psnr(ours, draw(pipeline, PROMPT, 128, 128, 8)) > SAME
     assert psnr(ours, generate(SHAPES, "--steps", 8, device=device)) < 20
@@ -140,7 +141,8 @@ def test_every_layout_with_loras_on_the_encoders_too(generate, dev, tmp_path, la
             files += [f"--{part}", tmp_path / f"{part}.safetensors"]
         files = [*files[1:], "--base", folder]
     elif layout == "all in one":
-        prefixes = ["model.diffusion_model", "text_encoders.t5xxl.transformer", "text_encoders.clip_l.transformer", "vae"]  # fmt: skip
+        encoders = [f"text_encoders.{name}.transformer" for name in ("t5xxl", "clip_l")]
+        prefixes = ["model.diffusion_model", *encoders, "vae"]
         parts = zip(prefixes, tensors.values(), strict=True)
         save_file({f"{p}.{n}": t for p, own in parts for n, t in own.items()}, tmp_path / "all.sft")
         files = [tmp_path / "all.sft", "--base", folder]

@@ -61,7 +61,7 @@ def _build_of(module: nn.Module) -> list[Any] | None:
 
 
 @functools.cache
-def _tried_build(block_class: type) -> list[Any] | None:
+def _tried_build(block_class: Any) -> list[Any] | None:
     """The build of an ordinary block, if this version of diffusers computes with it what the fused
     forward does."""
     kind = _KINDS[block_class.__name__]
@@ -79,7 +79,7 @@ def _tried_build(block_class: type) -> list[Any] | None:
     return _build_of(block)
 
 
-def _suits(block: nn.Module, states: Any) -> bool:
+def _suits(block: Any, states: Any) -> bool:
     return (
         not torch.is_grad_enabled()
         and type(states) is Tensor
@@ -101,6 +101,7 @@ class _Forward:
 
     def __init__(self, block: nn.Module) -> None:
         self._block = weakref.ref(block)
+        self._own_forward = type(block).forward  # torch.compile cannot look this up
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Forward, (self._block(),)
@@ -108,13 +109,14 @@ class _Forward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         block = self._block()
         assert block is not None
+        if torch.compiler.is_compiling():
+            return self._own_forward(block, *args, **kwargs)
         states = args[0] if args else kwargs.get("hidden_states")
-        if not torch.compiler.is_compiling() and _suits(block, states):
+        if _suits(block, states):
             output = _KINDS[type(block).__name__].forward(block, *args, **kwargs)
             if output is not None:
                 return output
-        own_forward = type(block).forward  # torch.compile cannot trace the call in one piece
-        return own_forward(block, *args, **kwargs)
+        return type(block).forward(block, *args, **kwargs)
 
 
 def fuse_blocks(target: Any) -> None:
