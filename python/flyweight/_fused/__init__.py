@@ -92,7 +92,7 @@ def _suits(block: Any, states: Any) -> bool:
         and not (torch._C._are_functorch_transforms_active() or states.is_neg())
         and not (torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
         and (build := _build_of(block)) is not None
-        and build == _tried_build(type(block))
+        and build == _tried_build(block.__class__)
     )
 
 
