@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from flyweight import _operators
-from flyweight._stored_tensor import HANDLERS, StoredTensor, decode
+from flyweight import _core, _operators
+from flyweight._stored_tensor import HANDLERS, StoredTensor, decode, live_weight
 
 
 def _is_frozen(tensor: Any) -> bool:
@@ -64,6 +64,24 @@ def _linear(
     return output
 
 
+def _conv2d(
+    func: Callable[..., Tensor], input: Tensor, weight: Tensor, *args: Any, **kwargs: Any
+) -> Tensor:
+    """Takes the CPU kernel for the call as nn.Conv2d makes it, if its steps are ones."""
+    if len(args) == 5 and isinstance(weight, StoredTensor) and _operators.is_plain_inference(input):
+        bias, stride, padding, dilation, groups = args
+        if (
+            (stride, dilation, groups) == ((1, 1), (1, 1), 1)
+            and type(padding) is tuple
+            and padding[1:]
+        ):
+            bias = _for_use(bias, input)
+            output = _core.convolution_on_cpu(input, live_weight(weight), bias, padding)
+            if output is not None:
+                return output
+    return _cast_on_use(func, input, weight, *args, **kwargs)
+
+
 def _addmm(
     func: Callable[..., Tensor], input: Tensor, mat1: Tensor, mat2: Tensor, **kwargs: Any
 ) -> Tensor:
@@ -102,7 +120,7 @@ HANDLERS.update(
         F.embedding: _embedding,
         torch.addmm: _addmm,
         F.conv1d: _cast_on_use,
-        F.conv2d: _cast_on_use,
+        F.conv2d: _conv2d,
         F.conv3d: _cast_on_use,
         F.conv_transpose1d: _cast_on_use,
         F.conv_transpose2d: _cast_on_use,

@@ -23,6 +23,8 @@ def device(request, monkeypatch):
         if not torch.cuda.is_available():
             pytest.skip("There is no GPU.")
         monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+        matmul = torch.backends.cuda.matmul
+        monkeypatch.setattr(matmul, "allow_bf16_reduced_precision_reduction", False)
     return request.param
 
 

@@ -52,4 +52,6 @@ def test_links_lead_somewhere(page):
         assert target.exists(), path
         if section:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert section in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+            assert section in [
+                re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings
+            ]

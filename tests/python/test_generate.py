@@ -227,8 +227,10 @@ def test_several_prompts_and_seeds_equal_single_runs_and_record_their_settings(
 
 
 def test_a_split_over_devices_draws_the_same(generate, dev, device):
-    ours = generate(dev[1], *SMALL, "--device", "cpu:1", "--verbose", device=f"{device}:0")
-    assert device != "cpu" or "cpu:1" in generate.stderr
+    second = "cuda:1" if device == "cuda" and torch.cuda.device_count() > 1 else "cpu:1"
+    tight = ["--vram", "2M"] if (device, second) == ("cuda", "cpu:1") else []
+    ours = generate(dev[1], *SMALL, "--device", second, *tight, "--verbose", device=f"{device}:0")
+    assert second in generate.stderr
     assert psnr(ours, generate(dev[1], *SMALL)) > SAME
 
 

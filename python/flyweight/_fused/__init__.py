@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.modules import module as torch_module
 
-from flyweight import _core
+from flyweight import _core, _operators
 from flyweight._fused import flux, wan
 from flyweight._slots import components_of
 from flyweight._stored_tensor import StoredTensor, stored_weight
@@ -81,15 +81,11 @@ def _tried_build(block_class: Any) -> list[Any] | None:
 
 def _suits(block: Any, states: Any) -> bool:
     return (
-        not torch.is_grad_enabled()
-        and type(states) is Tensor
+        _operators.is_plain_inference(states)
         and states.dim() == 3
         and states.shape[1] * states.shape[2] >= _LEAST_VALUES
         and states.dtype in _TYPES
         and (states.is_cpu or _core.cuda_capability(states.device) != 0)
-        and not torch.is_autocast_enabled(states.device.type)
-        and not (torch._C._is_tracing() or torch._C._len_torch_dispatch_stack())
-        and not (torch._C._are_functorch_transforms_active() or states.is_neg())
         and not (torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
         and (build := _build_of(block)) is not None
         and build == _tried_build(block.__class__)

@@ -179,6 +179,7 @@ MergeQuality merge_in_place(LiveWeight& weight, const std::string& name,
       base, outline(result.weight.layout(), result.weight.scaling()),
       [edits = weight.snapshot(), name, options, scales = result.weight.scales(),
        on_device = std::make_shared<DeviceCopy>()](const Weight& source) {
+        if (!source.device().is_cpu()) edits->move_edits(source.device());
         // What has been measured and checked once need not be again.
         const Recipe recipe = edits->recipe_over(source);
         return source.format() == Format::kF64 ? merge(recipe, name, options).weight

@@ -95,7 +95,10 @@ void add_scratch(const ModelTensor& tensor, BlockSizes& block) {
 }
 
 void add_weight(const ModelTensor& tensor, std::set<const void*>& counted, BlockSizes& block) {
-  for (const auto& edit : tensor.weight->edits()) block.fixed_bytes += size_of(edit->patch);
+  for (const auto& edit : tensor.weight->edits()) {
+    block.fixed_bytes += size_of(edit->patch);
+    if (tensor.weight->merged()) block.merged_adapter_bytes += size_of(edit->patch);
+  }
   add_scratch(tensor, block);
   const LazyWeight::Pointer stored = tensor.weight->stored();
   if (!counted.insert(stored.get()).second) return;  // tied

@@ -1,5 +1,6 @@
 #include "flyweight/memory/placement.h"
 
+#include <ATen/DeviceAccelerator.h>
 #include <ATen/ops/from_blob.h>
 #include <malloc.h>
 
@@ -17,6 +18,7 @@ class Placement::Shared {
  public:
   explicit Shared(const Plan& plan)
       : components_give_way_(plan.components_give_way),
+        has_gpu_(plan.memories.size() > 1),
         heap_slack_bytes_(std::max(plan.memories.back().reserve_bytes / 2, kLeastSlackBytes)) {}
 
   /// The C library keeps freed activations in its heap, and can fail to reuse them for gigabytes.
@@ -54,6 +56,8 @@ class Placement::Shared {
     const auto releases = std::exchange(releases_, {});
     lock.unlock();
     for (const auto& release : releases) release();
+    // The next model's weights have other sizes, and could not use what the allocator holds.
+    if (has_gpu_ && !releases.empty()) at::accelerator::emptyCache();
     trim_heap();
   }
 
@@ -63,6 +67,7 @@ class Placement::Shared {
   static constexpr std::int64_t kLeastSlackBytes = 1 << 20;
 
   const bool components_give_way_;
+  const bool has_gpu_;
   const std::int64_t heap_slack_bytes_;
   std::atomic<std::int64_t> unwatched_bytes_ = 0;
   std::atomic<std::int64_t> resident_after_trim_ = 0;
@@ -115,6 +120,8 @@ class PlannedResidence : public Residence {
   [[nodiscard]] at::Device device() const override { return device_; }
   [[nodiscard]] bool maps() const override { return maps_; }
   [[nodiscard]] bool streams() const override { return seat_.streamer != nullptr; }
+
+  [[nodiscard]] bool pins() const { return seat_.slabs != nullptr; }
 
   /// Where its values are kept, if anywhere.
   [[nodiscard]] std::optional<at::Device> home_device() const {
@@ -210,7 +217,7 @@ void settle(const LazyWeight::Pointer& weight, const std::shared_ptr<PlannedResi
     if (!kept) continue;
     // A mapping's pages are neither safe from a read error nor counted while it is unread.
     if (step == weight.get() && !gives_way && kept->device() == residence->home_device() &&
-        (residence->maps() || !is_mapped(kept->codes()))) {
+        !residence->pins() && (residence->maps() || !is_mapped(kept->codes()))) {
       residence->watch(*step);
     } else {
       step->drop();

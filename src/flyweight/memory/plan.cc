@@ -179,7 +179,8 @@ Plan draft(const std::vector<BlockSizes>& sizes, const Budgets& budgets, bool le
     const bool is_first = &device == &budgets.devices.front();
     MemoryUse memory{
         .name = device.name, .budget_bytes = device.bytes, .taken_bytes = device.taken_bytes};
-    memory.fixed_bytes = total(blocks, &BlockSizes::fixed_bytes);
+    memory.fixed_bytes =
+        total(blocks, &BlockSizes::fixed_bytes) + total(blocks, &BlockSizes::merged_adapter_bytes);
     memory.scratch_bytes = largest(blocks, &BlockSizes::device_scratch_bytes);
     memory.reserve_bytes = reserve_for(budgets, device.bytes) +
                            (is_first && alone ? room_for_other_models(budgets) : 0);

@@ -24,6 +24,7 @@ struct BlockSizes {
   std::int64_t staging_bytes = 0;      ///< its largest single transfer
   std::int64_t cpu_scratch_bytes = 0;  ///< the most that one of its layers needs while it runs
   std::int64_t device_scratch_bytes = 0;
+  std::int64_t merged_adapter_bytes = 0;  ///< a GPU that merges them for each use has them twice
 };
 
 struct DeviceBudget {

@@ -130,7 +130,10 @@ Streamer::Slots::iterator Streamer::queue_now(std::size_t item, Lock& lock) {
     if (slot != slots_.end()) return slot;
     if (const auto old = std::ranges::find(slots_, State::kRetiring, &Slot::state);
         old != slots_.end()) {
-      old->delivery.arrived->wait();
+      const std::shared_ptr<Fence> fence = old->delivery.arrived;
+      lock.unlock();  // the workers go on meanwhile
+      fence->wait();
+      lock.lock();
     } else if (!drop_one_except({})) {
       changed_->wait(lock);
     }

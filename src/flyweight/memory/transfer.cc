@@ -1,6 +1,7 @@
 #include "flyweight/memory/transfer.h"
 
 #include <ATen/DeviceAccelerator.h>
+#include <ATen/core/CachingHostAllocator.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/Event.h>
 #include <c10/core/InferenceMode.h>
@@ -64,6 +65,19 @@ class StreamTransfer : public Transfer {
     // The allocator may have handed out memory that earlier work is still using.
     EventFence(at::accelerator::getCurrentStream(copies_.device_index())).wait();
   }
+
+  ~StreamTransfer() override {
+    // torch would keep it locked for a later request of the same size.
+    host_memory_.reset();
+    try {
+      if (at::HostAllocator* allocator = at::getHostAllocator(copies_.device_type()))
+        allocator->empty_cache();
+    } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): the device has failed, or the
+                                   // process is ending
+    }
+  }
+  StreamTransfer(const StreamTransfer&) = delete;
+  StreamTransfer& operator=(const StreamTransfer&) = delete;
 
   [[nodiscard]] std::span<std::byte> buffer() const override { return buffer_; }
 

@@ -22,7 +22,7 @@ class Transfer {
  public:
   struct Delivery {
     at::Tensor tensor;
-    std::unique_ptr<Fence> arrived;
+    std::shared_ptr<Fence> arrived;
   };
 
   virtual ~Transfer() = default;

@@ -141,12 +141,15 @@ ChannelAffine group_norm_of(const FeatureMap& input, std::int64_t groups, const 
 }
 
 FeatureMap silu_after(const FeatureMap& input, const ChannelAffine& affine) {
-  // A whole row of pixels is one token, or narrow maps would be all overhead.
-  const ActivationExtras extras{.scale = affine.scale.repeat(input.width),
-                                .shift = affine.shift.repeat(input.width)};
+  // On the CPU a whole row of pixels is one token, or narrow maps would be all overhead.
+  const std::int64_t together = input.options.device().is_cpu() ? input.width : 1;
+  const ActivationExtras extras{.scale = affine.scale.repeat(together),
+                                .shift = affine.shift.repeat(together)};
   return with_rows(input, [input, extras](std::int64_t first, std::int64_t end) {
     const at::Tensor pixels = as_pixels(input.rows(first, end));
-    return as_band(activate(pixels.flatten(1), kSilu, extras).values().view(pixels.sizes()));
+    return as_band(activate(pixels.view({-1, extras.scale.numel()}), kSilu, extras)
+                       .values()
+                       .view(pixels.sizes()));
   });
 }
 

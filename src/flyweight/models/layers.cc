@@ -7,6 +7,7 @@
 
 #include "flyweight/io/weight_rows.h"
 #include "flyweight/ops/cast.h"
+#include "flyweight/ops/convolution.h"
 #include "flyweight/ops/fast_product.h"
 #include "flyweight/ops/linear.h"
 
@@ -45,8 +46,11 @@ Convolution::Convolution(const Scope& scope, std::int64_t inputs, std::int64_t o
 at::Tensor Convolution::operator()(const at::Tensor& input, bool pads_height) const {
   const at::Tensor bias = bias_.like(input);
   const Recipe weight = weight_->recipe();
+  const std::array padding{pads_height ? reach_ : 0, reach_};
+  if (convolution_suits_cpu(input, weight.shape, padding))
+    return convolution_on_cpu(input, weight, bias, padding);
   return at::conv2d(input, cast_for_use(weight, input.scalar_type(), input.device()), bias, 1,
-                    {pads_height ? reach_ : 0, reach_});
+                    padding);
 }
 
 Embedding::Embedding(const Scope& scope, std::int64_t width)

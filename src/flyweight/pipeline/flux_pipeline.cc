@@ -13,6 +13,7 @@
 #include "flyweight/models/t5.h"
 #include "flyweight/models/vae.h"
 #include "flyweight/pipeline/schedule.h"
+#include "flyweight/quant/devices.h"
 
 namespace flyweight {
 namespace {
@@ -28,10 +29,16 @@ constexpr std::int64_t kMostSide = 8192;
 constexpr std::int64_t kMostSteps = 1000;
 constexpr std::int64_t kMostT5Tokens = 4096;
 
+at::ScalarType usual_type(const std::vector<at::Device>& devices) {
+  if (devices.front().is_cpu()) return at::kFloat;
+  // Before Ampere, attention in bf16 holds all its logits at once: gigabytes at 1024 px.
+  const auto lacks_bf16 = [](at::Device device) { return cuda_capability(device) / 10 == 7; };
+  return std::ranges::any_of(devices, lacks_bf16) ? at::kHalf : at::kBFloat16;
+}
+
 FluxOptions checked(FluxOptions options) {
   options.resources = options.resources.checked();
-  const at::ScalarType type = options.type.value_or(
-      options.resources.devices.front().is_cpu() ? at::kFloat : at::kBFloat16);
+  const at::ScalarType type = options.type.value_or(usual_type(options.resources.devices));
   TORCH_CHECK_VALUE(type == at::kFloat || type == at::kBFloat16 || type == at::kHalf,
                     "The compute type is f32, bf16 or f16, not ", type, ".");
   options.type = type;

@@ -9,7 +9,7 @@ namespace flyweight {
 
 struct FluxOptions {
   Resources resources = {};
-  /// f32, bf16 or f16. By default f32 on the CPU and bf16 on a GPU.
+  /// f32, bf16 or f16. By default f32 on the CPU and bf16 on a GPU, or f16 on one that lacks it.
   std::optional<at::ScalarType> type = std::nullopt;
   /// For the layers that `convert` would pick, where it is narrower than their own.
   std::optional<Format> quantize = std::nullopt;

@@ -49,6 +49,7 @@ Budgets whole_budgets(const Resources& resources) {
         resources.vram_bytes.empty()
             ? static_cast<std::int64_t>(at::accelerator::getMemoryInfo(device.index()).first)
             : resources.vram_bytes[gpu++ % resources.vram_bytes.size()];
+    budget.taken_bytes = budget.bytes / 16;  // the allocator's rounding, and libraries' workspaces
   }
   malloc_trim(0);
   budgets.ram_bytes = resources.ram_bytes.value_or(resident_bytes() + available_ram_bytes());
@@ -103,7 +104,7 @@ Stages::Stages(std::span<const Stage> stages, const Resources& resources) {
     budgets.taken_ram_bytes -= source_bytes(inventories[i]);
     if (std::ranges::all_of(budgets.devices, &DeviceBudget::is_cpu))
       budgets.taken_ram_bytes -= fixed_bytes(inventories[i]);
-    budgets.devices.front().taken_bytes = all_fixed_bytes - fixed_bytes(inventories[i]);
+    budgets.devices.front().taken_bytes += all_fixed_bytes - fixed_bytes(inventories[i]);
     try {
       plans.push_back(make_plan(inventories[i].blocks, budgets));
     } catch (const BudgetError& error) {

@@ -27,6 +27,11 @@ Weight in_basis_of(Format format, const Weight& source) {
   return source.rotated(source.layout().as(format).rotation);
 }
 
+/// On the CPU these steps are what the kernels are tested against, so they use none.
+at::Tensor decoded(const Weight& weight, at::ScalarType type) {
+  return weight.device().is_cpu() ? decode_with_aten(weight, type) : weight.decode(type);
+}
+
 /// `peaks` and `has_nan` have a value for each row.
 at::Tensor scales_from_peaks(at::Tensor peaks, at::Tensor has_nan, Quantization target) {
   if (target.scaling == Scaling::kTensor) {
@@ -152,7 +157,7 @@ at::Tensor choose_scales_with_aten(const Weight& source, Quantization target) {
   const std::int64_t rows = row_count(source.shape());
   const std::int64_t columns = column_count(source.shape());
   const at::Tensor values =
-      decode_with_aten(in_basis_of(target.format, source), at::kFloat).view({rows, columns});
+      decoded(in_basis_of(target.format, source), at::kFloat).view({rows, columns});
   const at::Tensor has_nan = values.isnan().any(1);
   const at::Tensor peaks =
       columns == 0 ? values.new_zeros({rows}) : values.abs_().nan_to_num_(0, 0).amax(1);
@@ -160,8 +165,8 @@ at::Tensor choose_scales_with_aten(const Weight& source, Quantization target) {
 }
 
 Weight encode_with_aten(const Weight& source, Format format, const at::Tensor& scales) {
-  at::Tensor values = decode_with_aten(in_basis_of(format, source),
-                                       format == Format::kF64 ? at::kDouble : at::kFloat);
+  at::Tensor values =
+      decoded(in_basis_of(format, source), format == Format::kF64 ? at::kDouble : at::kFloat);
   if (scales.defined()) values.div_(along_rows(scales, values.dim()));
   // Whether a cast saturates depends on the type and on torch's version.
   values.clamp_(-traits(format).largest_code, traits(format).largest_code);

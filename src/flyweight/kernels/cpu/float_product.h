@@ -15,6 +15,8 @@ struct FloatProduct {
   struct Input {
     const float* values;
     std::int64_t stride;
+
+    [[nodiscard]] Input from(std::int64_t token) const { return {values + token * stride, stride}; }
   };
 
   /// About what stays in the second-level cache while the weights stream past.

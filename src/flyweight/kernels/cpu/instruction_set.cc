@@ -49,6 +49,14 @@ bool has_bf16_matrix_unit() {
 #endif
 }
 
+bool has_bf16_dot_products() {
+#if HWY_ARCH_X86
+  return __builtin_cpu_supports("avx512bf16") != 0;
+#else
+  return true;
+#endif
+}
+
 bool has_int8_dot_products() {
 #if HWY_ARCH_X86
   return __builtin_cpu_supports("avx512vnni") != 0;

@@ -23,6 +23,9 @@ const InstructionSet& current_instruction_set();
 /// Whether the processor has AMX, which torch uses for bf16 and these kernels do not.
 bool has_bf16_matrix_unit();
 
+/// Whether it multiplies bf16 itself, with AMX or with AVX-512.
+bool has_bf16_dot_products();
+
 /// Whether it has AVX-512 VNNI, with which oneDNN multiplies INT8 faster than these kernels do
 /// int16.
 bool has_int8_dot_products();

@@ -40,6 +40,12 @@ struct IntegerProduct {
     Outlier* outliers;     ///< [block][token][kMostOutliers]
     /// [block][kBlockValues / 64]: a bit for each column in which some token has an outlier
     std::uint64_t* outlier_columns;
+
+    /// The tokens from this one on. `tokens` stays the distance from block to block.
+    [[nodiscard]] Input from(std::int64_t token) const {
+      return {tokens, words + token * kBlockWords, headers + token,
+              outliers + token * kMostOutliers, outlier_columns};
+    }
   };
 
   static std::optional<Input> prepare(const MatrixView& input, Scratch& scratch,

@@ -31,6 +31,7 @@ bool compute(const LinearProblem& problem, const ThreadPool& pool) {
   if (!input) return false;
 
   std::vector<Term> terms{{*input, weight}};
+  for (const auto& [other, shift] : problem.shifted) terms.push_back({input->from(shift), other});
   if (rotated.rotation != 1 && !problem.low_rank.empty()) {
     input = Product::prepare(problem.input, scratch, pool);
     if (!input) return false;
@@ -57,12 +58,12 @@ bool compute(const LinearProblem& problem, const ThreadPool& pool) {
 /// Calls `body` on equal runs of at most `most_tokens` tokens, which bounds scratch memory.
 template <class Body>
 void for_each_run(const LinearProblem& problem, std::int64_t most_tokens, const Body& body) {
-  const std::int64_t tokens = problem.input.rows;
+  const std::int64_t tokens = problem.output.rows;
   const std::int64_t run_tokens = ceil_div(tokens, ceil_div(tokens, most_tokens));
   for (std::int64_t first = 0; first < tokens; first += run_tokens) {
     const std::int64_t count = std::min(run_tokens, tokens - first);
     LinearProblem run = problem;
-    run.input = problem.input.slice(first, count);
+    run.input = problem.input.slice(first, count + problem.input.rows - tokens);
     run.output = problem.output.slice(first, count);
     body(run);
   }

@@ -64,6 +64,65 @@ HWY_INLINE Magnitudes reduce_each(Magnitudes (&rows)[kLanes]) {
   return rows[0];
 }
 
+/// `words_at(r, offset)` gives the words of one chunk of the vector's row r.
+template <class WordsAt>
+HWY_INLINE void fill_panel_vector(int64_t count, int64_t lane, const WordsAt& words_at,
+                                  WeightPanel& panel) {
+  Ints self_products[2] = {splat(0), splat(0)};
+  for (int64_t offset = 0; offset < count; offset += kChunkValues) {
+    Ints square[kLanes];
+    HWY_UNROLL(16)
+    for (int64_t r = 0; r < kLanes; ++r) square[r] = words_at(r, offset);
+    transpose(square);
+    HWY_UNROLL(16)
+    for (int64_t w = 0; w < kLanes; ++w) {
+      hn::Store(square[w], I32(), panel.words[offset / 2 + w] + lane);
+    }
+    HWY_UNROLL(8)
+    for (int64_t w = 0; w < kLanes / 2; ++w) {
+      self_products[w % 2] =
+          add_pair_products(self_products[w % 2], square[2 * w], square[2 * w + 1]);
+    }
+  }
+  hn::Store(hn::Add(self_products[0], self_products[1]), I32(), panel.self_products + lane);
+}
+
+template <class ValueAt>
+HWY_INLINE void fill_exact_columns(int64_t lane, const ValueAt& value_at, ExactColumns* exact) {
+  for (int64_t word = 0; exact != nullptr && word < kColumnMaskWords; ++word) {
+    for (std::uint64_t bits = exact->wanted[word]; bits != 0; bits &= bits - 1) {
+      const int64_t column = word * 64 + std::countr_zero(bits);
+      for (int64_t r = 0; r < kLanes; ++r) exact->values[column][lane + r] = value_at(r, column);
+    }
+  }
+}
+
+/// INT8 codes are words as they are: a block's norm is at most 2048. For blocks of whole chunks.
+inline HWY_NOINLINE void widen_panel_vector(const MatrixView& weight, int64_t first_row,
+                                            int64_t block, int64_t lane, WeightPanel& panel,
+                                            ExactColumns* exact) {
+  const int64_t first = block * kBlockValues;
+  const std::byte* codes[kLanes];
+  for (int64_t r = 0; r < kLanes; ++r) {
+    const int64_t row = std::min(first_row + r, weight.rows - 1);
+    codes[r] = weight.row(row) + first;
+    panel.scales[lane + r] = weight.scale(row);
+  }
+  const auto words_at = [&](int64_t r, int64_t offset) __attribute__((always_inline)) {
+    const Ints low = hn::PromoteTo(I32(), load_as<std::int8_t>(codes[r] + offset, F32()));
+    const Ints high = hn::PromoteTo(I32(), load_as<std::int8_t>(codes[r] + offset + kLanes, F32()));
+    return hn::OrAnd(hn::ShiftLeft<16>(high), low, splat(0xFFFF));
+  };
+  fill_panel_vector(std::min(kBlockValues, weight.columns - first), lane, words_at, panel);
+  fill_exact_columns(
+      lane,
+      [&](int64_t r, int64_t column) {
+        return static_cast<float>(static_cast<std::int8_t>(codes[r][column])) *
+               panel.scales[lane + r];
+      },
+      exact);
+}
+
 /// Fills lanes `lane` to `lane + kLanes` of the panel from the weight rows that start at
 /// `first_row`. Returns false if they cannot be rounded.
 template <class Codec>
@@ -85,35 +144,12 @@ HWY_NOINLINE bool pack_panel_vector(const MatrixView& weight, int64_t first_row,
   HWY_ALIGN float inverse_steps[kLanes];
   hn::Store(hn::Div(splat(1.0F), steps), F32(), inverse_steps);
 
-  Ints self_products[2] = {splat(0), splat(0)};
-  for (int64_t offset = 0; offset < count; offset += kChunkValues) {
-    Ints square[kLanes];
-    HWY_UNROLL(16)
-    for (int64_t r = 0; r < kLanes; ++r) {
-      square[r] =
-          round_to_words(values[r] + offset, values[r] + offset + kLanes, splat(inverse_steps[r]));
-    }
-    transpose(square);
-    HWY_UNROLL(16)
-    for (int64_t w = 0; w < kLanes; ++w) {
-      hn::Store(square[w], I32(), panel.words[offset / 2 + w] + lane);
-    }
-    HWY_UNROLL(8)
-    for (int64_t w = 0; w < kLanes / 2; ++w) {
-      self_products[w % 2] =
-          add_pair_products(self_products[w % 2], square[2 * w], square[2 * w + 1]);
-    }
-  }
-  hn::Store(hn::Add(self_products[0], self_products[1]), I32(), panel.self_products + lane);
-
-  for (int64_t word = 0; exact != nullptr && word < kColumnMaskWords; ++word) {
-    for (std::uint64_t bits = exact->wanted[word]; bits != 0; bits &= bits - 1) {
-      const int64_t column = word * 64 + std::countr_zero(bits);
-      for (int64_t r = 0; r < kLanes; ++r) {
-        exact->values[column][lane + r] = values[r][column] * gains[r];
-      }
-    }
-  }
+  const auto words_at = [&](int64_t r, int64_t offset) __attribute__((always_inline)) {
+    return round_to_words(values[r] + offset, values[r] + offset + kLanes, splat(inverse_steps[r]));
+  };
+  fill_panel_vector(count, lane, words_at, panel);
+  fill_exact_columns(
+      lane, [&](int64_t r, int64_t column) { return values[r][column] * gains[r]; }, exact);
   return true;
 }
 
@@ -126,6 +162,12 @@ HWY_INLINE int64_t panel_vectors(int64_t rows_left) {
 HWY_INLINE bool pack_panel(const MatrixView& weight, int64_t first_row, int64_t block,
                            WeightPanel& panel, ExactColumns* exact = nullptr) {
   const int64_t lanes = panel_vectors(weight.rows - first_row) * kLanes;
+  if (weight.encoding == Encoding::kInt8 && !weight.is_packed() &&
+      weight.columns % kChunkValues == 0) {
+    for (int64_t lane = 0; lane < lanes; lane += kLanes)
+      widen_panel_vector(weight, first_row + lane, block, lane, panel, exact);
+    return true;
+  }
   bool usable = true;
   with_reader(weight, [&]<class Codec>(Codec) {
     for (int64_t lane = 0; usable && lane < lanes; lane += kLanes) {

@@ -46,10 +46,10 @@ void check(cudaError_t status) {
 }
 
 int find_capability(int device) {
-  check(cudaSetDevice(device));
   cudaFuncAttributes attributes;
-  if (cudaFuncGetAttributes(&attributes, kernel<AddGated>) != cudaSuccess) {
-    cudaGetLastError();  // no kernel was built for this device
+  if (cudaSetDevice(device) != cudaSuccess ||
+      cudaFuncGetAttributes(&attributes, kernel<AddGated>) != cudaSuccess) {
+    cudaGetLastError();  // the driver is older than nvcc, or no kernel was built for this device
     return 0;
   }
   int major = 0;
