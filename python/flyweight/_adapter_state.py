@@ -17,6 +17,7 @@ from torch import nn
 
 from flyweight import _core, _loans
 from flyweight._adapter_source import Progress
+from flyweight._nesting import enlist, nested_with
 from flyweight._placement import is_placed, replan
 from flyweight._reports import AdapterReport
 from flyweight._slots import Slot, components_of
@@ -73,6 +74,7 @@ class State:
 
 def state_of(model: nn.Module) -> State:
     state: State = model.__dict__.setdefault(STATE_ATTRIBUTE, State())
+    enlist(model)
     return state
 
 
@@ -82,9 +84,21 @@ def states_within(target: Any) -> list[tuple[nn.Module, State]]:
     return [(module, state_of(module)) for module in modules if STATE_ATTRIBUTE in module.__dict__]
 
 
+def merged_around(target: Any) -> list[State]:
+    """The merged stacks of models that contain the target, or that it contains."""
+
+    def is_merged(model: nn.Module) -> bool:
+        return STATE_ATTRIBUTE in model.__dict__ and state_of(model).merged
+
+    return [state_of(model) for model in nested_with(target, is_merged)]
+
+
 def refresh_adapters(target: Any) -> None:
     """Brings adapters up to date after the base weights beneath them have been replaced."""
-    states = [state for _, state in states_within(target)]
+    nested = nested_with(target, lambda model: STATE_ATTRIBUTE in model.__dict__)
+    models = dict.fromkeys([model for model, _ in states_within(target)] + nested)
+    # Merged ones go last, because a live one unmerges the weights that they share.
+    states = sorted(map(state_of, models), key=lambda state: state.merged)
     for state in states:
         state.refresh()
     if any(state.merged for state in states):

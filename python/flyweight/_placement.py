@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from flyweight import _boundaries, _core
+from flyweight._nesting import enlist, nested_with
 from flyweight._slots import Selector, Slot, components_of, group_tied, slots_in
 from flyweight._stored_tensor import StoredTensor, live_weight, stored_parameter, wrap
 
@@ -199,6 +200,7 @@ def _carry_out(placed: _Placed) -> Plan:
         if _ATTRIBUTE not in model.__dict__:
             model.register_load_state_dict_post_hook(_replan_after_loading)
         model.__dict__[_ATTRIBUTE] = placed
+        enlist(model)
         _set_boundaries(component, model, plan, pinned)
     return plan
 
@@ -215,13 +217,23 @@ def _placements_of(target: Any) -> list[_Placed]:
     return list(found.values())
 
 
+def _placements_affected(target: Any) -> list[_Placed]:
+    """A model with no placement of its own may be a part of a placed one, or have placed parts."""
+    found = _placements_of(target)
+    for model in components_of(target).values():
+        if _ATTRIBUTE not in model.__dict__:
+            for other in nested_with(model, lambda m: _ATTRIBUTE in m.__dict__):
+                found += _placements_of(other)
+    return list({id(placed): placed for placed in found}.values())
+
+
 def is_placed(target: Any) -> bool:
-    return bool(_placements_of(target))
+    return bool(_placements_affected(target))
 
 
 def replan(target: Any) -> None:
     """Fits the budgets again, after weights or adapters have changed."""
-    for placed in _placements_of(target):
+    for placed in _placements_affected(target):
         _carry_out(placed)
 
 

@@ -23,6 +23,7 @@ from flyweight._adapter_state import (
     State,
     attentions_around,
     detach,
+    merged_around,
     refuse_fused,
     settle_entry,
     state_of,
@@ -306,11 +307,12 @@ class AdapterStack(Mapping[str, AdapterReport]):
         for _, entry, value in changes:
             entry.strength.set(value)
             entry.report = replace(entry.report, strength=value)
-        if any(state_of(model).merged for model, _, _ in changes):
+        if any(state_of(model).merged for model, _, _ in changes) or merged_around(self._target):
             self._follow_changes()
 
     def _follow_changes(self) -> None:
-        for _, state in states_within(self._target):
+        within = [state for _, state in states_within(self._target)]
+        for state in within + merged_around(self._target):
             if state.merged:
                 state.sync_merged()
         replan(self._target)
