@@ -82,6 +82,7 @@ def load(
     A missing tensor or an unused scale is an error, and so are tensors left over, unless `strict`
     is false. With `mmap`, the file must not be overwritten in place while the model lives.
     `matmul="fast"` lets linear layers round their inputs to 8 bits, where that is faster.
+    An `empty` model comes out in evaluation mode, as from `from_pretrained`.
     """
     model = require_module(model, "fw.load")
     if dtype is not None and dtype not in _COMPUTE_TYPES:
@@ -119,6 +120,7 @@ def load(
             "or pass strict=False to leave them out."
         )
 
+    was_empty = all(parameter.is_meta for parameter in model.parameters())
     owners = loader.owners
     loaded: dict[int, Tensor] = {}
     with torch.inference_mode(False):
@@ -137,6 +139,8 @@ def load(
             slot.replace(loaded[owner])
     if chosen is not None:
         model.to(chosen)  # the buffers that no file holds
+    if was_empty:
+        model.eval()
     speed_up_attention(slots)
     fuse_blocks(model)
     return describe_storage(model, {}, unused)
