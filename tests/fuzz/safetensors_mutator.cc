@@ -72,9 +72,9 @@ void mutate_entry(Json& header, Random& random) {
     case 1: header[mutated(entry.key())] = *entry; break;
     case 2: {
       const std::string name = mutated(entry.key());
-      const Json moved = *entry;
+      Json moved = std::move(*entry);
       header.erase(entry);
-      header[name] = moved;
+      header[name] = std::move(moved);
       break;
     }
     case 3: entry->at("dtype") = kTypes[random() % kTypes.size()].first; break;

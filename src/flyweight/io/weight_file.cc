@@ -108,7 +108,7 @@ std::optional<Layout> layout_of_codes(const TensorRecord& record, const Marker& 
     const kernels::BlockSize block = kernels::block_size(*marked->encoding);
     double values = 1;  // in floating point, which cannot overflow
     for (const std::int64_t size : marker.shape) values *= size > 0 ? static_cast<double>(size) : 0;
-    const Layout layout{marked->format, at::DimVector(marker.shape.begin(), marker.shape.end())};
+    Layout layout{marked->format, at::DimVector(marker.shape.begin(), marker.shape.end())};
     TORCH_CHECK_VALUE(
         record.type == at::kByte && values > 0 && marker.shape.size() <= kMostRank &&
             values / block.values * block.bytes == static_cast<double>(record.bytes) &&
