@@ -38,6 +38,14 @@ def test_fluxs_norms_may_be_called_weight_or_scale(file):
     assert_holds(loaded(lambda: tree(current), write(file.with_name("b"), original)), current, 0)
 
 
+def test_diffusers_former_names_for_attention(file):
+    build, _, current = ORIGINALS["vae"]()
+    former = current
+    for new, old in {"q": "query", "k": "key", "v": "value", "out.0": "proj_attn"}.items():
+        former = {name.replace(f"to_{new}", old): tensor for name, tensor in former.items()}
+    assert_holds(loaded(build, write(file, former)), current, 0)
+
+
 def test_wan_in_gguf_may_have_five_dimensions_or_fold_them(file):
     build, original, converted = ORIGINALS["wan"]()
     assert_holds(loaded(build, write_gguf(file, original)), converted, 0)

@@ -1,6 +1,7 @@
 #include "flyweight/io/file_component.h"
 
 #include <algorithm>
+#include <array>
 
 #include "flyweight/io/file_parameters.h"
 #include "flyweight/io/naming/components.h"
@@ -18,6 +19,17 @@ bool is_harmless(const std::string& name, const Recognition& recognition) {
   return recognition.architecture != nullptr &&
          std::ranges::any_of(recognition.architecture->optional_parts,
                              [&](std::string_view part) { return name.starts_with(part); });
+}
+
+/// What diffusers once called the layers of an attention block, as its older files still do.
+std::optional<std::string> former_name(const std::string& layer) {
+  constexpr std::array<std::pair<std::string_view, const char*>, 4> kRenamed{
+      {{".to_q", ".query"}, {".to_k", ".key"}, {".to_v", ".value"}, {".to_out.0", ".proj_attn"}}};
+  if (layer.find(".attentions.") == std::string::npos) return std::nullopt;
+  for (const auto& [current, former] : kRenamed) {
+    if (const auto block = without_suffix(layer, current)) return *block + former;
+  }
+  return std::nullopt;
 }
 
 }  // namespace
@@ -41,6 +53,8 @@ std::optional<TensorSource> FileComponent::find(const std::string& name) const {
   }
   const auto [layer, is_bias] = split_parameter_name(name);
   const Site* site = index_.find(layer);
+  if (const auto former = former_name(layer); former && site == nullptr)
+    site = index_.find(*former);
   if (site == nullptr) return std::nullopt;
   TensorSource source;
   for (const auto& [part, first_row, rows] : *site) {
