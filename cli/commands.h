@@ -34,8 +34,7 @@ struct GenerateArguments {
   std::vector<std::string> seeds{"0"};
   std::string output;
   std::vector<std::string> loras;  ///< FILE[:STRENGTH]
-  std::optional<std::string> width, height, steps, t5_length;
-  std::optional<double> guidance;
+  std::optional<std::string> width, height, steps, t5_length, guidance;
   bool bypass_guidance = false;
   std::optional<std::string> type, quantize, ram;
   std::string matmul = "precise";

@@ -17,16 +17,17 @@ namespace fs = std::filesystem;
 
 /// In decimal, whatever it starts with.
 template <class Number>
-Number parse_whole(const std::string& text, std::string_view option) {
+Number parse_number(const std::string& text, std::string_view option) {
   Number number = 0;
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
   if (error == std::errc() && end == text.data() + text.size()) return number;
-  throw UsageError(c10::str(option, " takes a whole number, not '", text, "'."));
+  throw UsageError(c10::str(option, std::is_integral_v<Number> ? " takes a whole" : " takes a",
+                            " number, not '", text, "'."));
 }
 
-std::optional<std::int64_t> parse_count(const std::optional<std::string>& text,
-                                        std::string_view option) {
-  return text ? std::optional(parse_whole<std::int64_t>(*text, option)) : std::nullopt;
+template <class Number = std::int64_t>
+std::optional<Number> parse_given(const std::optional<std::string>& text, std::string_view option) {
+  return text ? std::optional(parse_number<Number>(*text, option)) : std::nullopt;
 }
 
 FluxOptions parse_options(const GenerateArguments& arguments) {
@@ -37,10 +38,10 @@ FluxOptions parse_options(const GenerateArguments& arguments) {
     options.resources.vram_bytes.push_back(parse_size(size));
   if (arguments.ram) options.resources.ram_bytes = parse_size(*arguments.ram);
   if (arguments.type) {
-    const FormatTraits& format = traits(parse_format(*arguments.type));
-    TORCH_CHECK_VALUE(!format.quantized(),
-                      "--dtype is f32, bf16 or f16. For 8-bit weights, use --quantize.");
-    options.type = format.code_type;
+    const std::optional<Format> format = format_named(*arguments.type);
+    TORCH_CHECK_VALUE(format && !traits(*format).quantized(), "--dtype is f32, bf16 or f16, not '",
+                      *arguments.type, "'. For 8-bit weights, use --quantize.");
+    options.type = traits(*format).code_type;
   }
   if (arguments.quantize) options.quantize = parse_format(*arguments.quantize);
   options.matmul = parse_matmul(lower_case(arguments.matmul));
@@ -56,13 +57,13 @@ std::vector<PictureRequest> parse_requests(const GenerateArguments& arguments) {
     for (const std::string& seed : arguments.seeds) {
       // torch reads a negative seed as its bits.
       const std::uint64_t number = seed.starts_with('-')
-                                       ? parse_whole<std::int64_t>(seed, "--seed")
-                                       : parse_whole<std::uint64_t>(seed, "--seed");
-      requests.push_back({prompt, number, parse_count(arguments.width, "--width"),
-                          parse_count(arguments.height, "--height"),
-                          parse_count(arguments.steps, "--steps"), arguments.guidance,
-                          arguments.bypass_guidance,
-                          parse_count(arguments.t5_length, "--t5-length")});
+                                       ? parse_number<std::int64_t>(seed, "--seed")
+                                       : parse_number<std::uint64_t>(seed, "--seed");
+      requests.push_back(
+          {prompt, number, parse_given(arguments.width, "--width"),
+           parse_given(arguments.height, "--height"), parse_given(arguments.steps, "--steps"),
+           parse_given<double>(arguments.guidance, "--guidance"), arguments.bypass_guidance,
+           parse_given(arguments.t5_length, "--t5-length")});
     }
   }
   return requests;
@@ -185,7 +186,12 @@ void run_generate(const GenerateArguments& arguments) {
     report_adapter(std::cerr, loras[i], report);
   }
   const Plan& plan = pipeline.plan(requests.front());
-  if (arguments.verbose) std::cerr << printable(plan.text()) << '\n';
+  std::string products;
+  for (const auto& [path, count] : pipeline.paths(requests.front()))
+    products += c10::str("\n  ", count, " layers: ", path);
+  if (arguments.verbose) std::cerr << printable(plan.text()) << "\nProducts:" << products << '\n';
+  if (options.matmul == Matmul::kFast && products.find("layers: 8-bit") == std::string::npos)
+    warn("--matmul fast has no effect here:" + products);
 
   for (std::size_t i = 0; i < requests.size(); ++i) {
     write_png(outputs[i], generate_with_progress(pipeline, requests[i], arguments.verbose),

@@ -35,7 +35,10 @@ CLI::Option* add_repeated(CLI::App& command, const std::string& name,
 void add_generate(CLI::App& app, GenerateArguments& arguments) {
   CLI::App& command = *app.add_subcommand("generate", "Make pictures with FLUX.1 dev or schnell");
   const auto add = [&](const char* name, auto& value, const char* type, const std::string& help) {
-    return command.add_option(name, value, help)->type_name(type);
+    const auto has_text = [](const std::string& text) {
+      return text.empty() ? "it cannot be empty" : "";
+    };
+    return command.add_option(name, value, help)->type_name(type)->check(has_text);
   };
   add("--model", arguments.model, "PATH",
       "A diffusers folder, an all-in-one file, or the transformer alone")
@@ -204,6 +207,12 @@ int run(std::vector<std::string> arguments) {
   PlanArguments plan;
   add_plan(app, plan);
   try {
+    // CLI11 would take the next argument for the missing value.
+    for (auto empty = arguments.begin();
+         (empty = std::find(empty, arguments.end(), "--prompt=")) != arguments.end();) {
+      *empty = "";
+      empty = arguments.insert(empty, "--prompt");
+    }
     std::ranges::reverse(arguments);  // CLI11 takes them from the back
     app.parse(arguments);
     if (app.get_subcommands().empty())

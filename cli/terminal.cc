@@ -67,8 +67,9 @@ void ProgressBar::update(std::int64_t done, std::int64_t total) {
   } else if (std::exchange(shown_, figures) != figures) {
     constexpr std::int64_t kWidth = 30;
     const std::int64_t filled = percent * kWidth / 100;
-    std::cerr << kClearLine << label_ << " [" << std::string(filled, '#')
-              << std::string(kWidth - filled, ' ') << "] " << figures;
+    // Without wrapping, or a narrow terminal would fill with bars.
+    std::cerr << kClearLine << "\033[?7l" << label_ << " [" << std::string(filled, '#')
+              << std::string(kWidth - filled, ' ') << "] " << figures << "\033[?7h";
   }
 }
 

@@ -12,6 +12,10 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--executable", help="test this `flyweight` executable, not the package's")
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
@@ -56,12 +60,14 @@ def compilations():
 
 
 @pytest.fixture
-def command(capfd):
+def command(capfd, pytestconfig):
     """Runs `flyweight` in this process, which spares each test the start of another."""
 
     def run(*arguments):
         capfd.readouterr()
-        status = _core.run_command([os.fsencode(str(argument)) for argument in arguments])
+        words = [os.fsencode(str(argument)) for argument in arguments]
+        executable = pytestconfig.getoption("executable")
+        status = subprocess.call([executable, *words]) if executable else _core.run_command(words)
         return subprocess.CompletedProcess(arguments, status, *capfd.readouterr())
 
     return run

@@ -10,6 +10,7 @@ import torch
 from diffusers.hooks import FirstBlockCacheConfig, apply_first_block_cache
 from diffusers.models.transformers import transformer_flux
 from peft import LoraConfig
+from torch.utils._pytree import tree_map
 
 import flyweight as fw
 from flyweight import _core, _fused
@@ -97,14 +98,37 @@ def test_peft_and_diffusers_hooks_keep_the_fused_path(fused_steps):
 
 
 def test_a_diffusers_that_computes_otherwise_is_left_alone(fused_steps, monkeypatch):
-    kind = transformer_flux.FluxSingleTransformerBlock
-    original = kind.forward
-    monkeypatch.setattr(kind, "forward", lambda *a, **k: tuple(-x for x in original(*a, **k)))
+    turn = transformer_flux.apply_rotary_emb
+    monkeypatch.setattr(transformer_flux, "apply_rotary_emb", lambda *a, **k: 2 * turn(*a, **k))
     monkeypatch.setattr(_fused, "_tried_build", _fused._tried_build.__wrapped__)
     model, plain = quantized_pair(flux(), "int8")
     state = torch.get_rng_state()
     assert error(run(model), run(plain)) < 1e-3
     assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize(
+    ("name", "method"),
+    [("FluxAttnProcessor", "__call__"), ("FluxSingleTransformerBlock", "forward")],
+)
+def test_a_class_that_is_patched_later_takes_effect(fused_steps, monkeypatch, name, method):
+    model, plain = quantized_pair(flux(), "int8")
+    before, kind = run(model), getattr(transformer_flux, name)
+    original = getattr(kind, method)
+
+    def doubled(self, *args, **kwargs):
+        return tree_map(lambda output: 2 * output, original(self, *args, **kwargs))
+
+    monkeypatch.setattr(kind, method, doubled)
+    assert error(run(model), run(plain)) < 1e-4 < error(run(model), before)
+
+
+def test_a_shallow_copy_of_a_block_runs_its_own_parts(fused_steps):
+    model, plain = quantized_pair(flux(), "int8")
+    for each in (model, plain):
+        block = each.transformer_blocks[0] = copy.copy(each.transformer_blocks[0])
+        block._modules = block._modules | {"ff": block.ff_context}
+    assert error(run(model), run(plain)) < 1e-4
 
 
 def test_copies_run_their_own_weights_and_a_dropped_model_is_freed(fused_steps):

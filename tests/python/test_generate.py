@@ -104,6 +104,7 @@ def test_narrower_arithmetic_draws_the_same_scene(generate, device, dtype, optio
     [
         ({}, 32, 32),
         ({"heads": 3, "head_width": 20, "axes": (4, 6, 10), "levels": (8, 16, 16)}, 24, 136),
+        ({"levels": (96, 128)}, 28, 76),
         ({"dev": False, "levels": (12,), "feed_forward_proj": "relu"}, 22, 10),
         ({"dev": False, "heads": 1, "head_width": 128, "axes": (16, 56, 56)}, 48, 36),
     ],
@@ -320,6 +321,7 @@ def test_a_model_that_is_not_whole_or_not_known_is_refused(generate, dev, folder
         (["--guidance", 2, "--bypass-guidance"], "both given and bypassed"),
         (["--quantize", "nf4"], "Unknown weight format"),
         (["--ram", "lots"], "lots"),
+        (["--guidance", ""], "cannot be empty"),
     ],
 )
 def test_wrong_usage(generate, dev, options, cause):
@@ -345,6 +347,61 @@ def test_configs_saved_on_windows_read_the_same(generate, dev, folder_copy):
         encoding = "utf-8-sig" if i % 2 or "tokenizer" in config.name else "utf-16"
         config.write_text(config.read_text(), encoding=encoding, newline="\r\n")
     assert np.array_equal(generate(folder_copy, *SMALL), generate(dev[1], *SMALL))
+
+
+def test_another_model_s_config_is_never_trusted(generate, dev, tmp_path):
+    (source,) = (dev[1] / "vae").glob("*.safetensors")
+    other = json.loads((dev[1] / "vae/config.json").read_text()) | {"scaling_factor": 0.13}
+    (tmp_path / "config.json").write_text(json.dumps(other))
+    ours = generate(dev[1], *SMALL, "--vae", shutil.copy(source, tmp_path / "ae.safetensors"))
+    assert np.array_equal(ours, generate(dev[1], *SMALL))
+    shutil.copy(SHAPES / "vae" / source.name, tmp_path / "ae.safetensors")
+    assert "config" in generate(dev[1], "--vae", tmp_path / "ae.safetensors", status=1)
+
+
+def test_a_base_lends_its_schedule_and_config_to_a_shorter_transformer(
+    generate, dev, folder_copy, tmp_path
+):
+    pipeline = copy.deepcopy(dev[0])
+    del pipeline.transformer.single_transformer_blocks[1]
+    save_file(pipeline.transformer.state_dict(), file := tmp_path / "lite.safetensors")
+    transformer_file(folder_copy).unlink()
+    (folder_copy / "model_index.json").unlink()
+    usual = draw(pipeline, PROMPT, 32, 24, 3)
+    for shift in (6, 1):  # the second is schnell's, which a dev transformer does not take
+        pipeline.scheduler = type(pipeline.scheduler)(shift=shift)
+        pipeline.scheduler.save_config(folder_copy / "scheduler")
+        expected = usual if shift == 1 else draw(pipeline, PROMPT, 32, 24, 3)
+        assert psnr(generate(file, "--base", folder_copy, *SMALL), expected) > SAME
+
+
+def test_an_index_or_a_shard_stands_for_its_whole(generate, dev, tmp_path):
+    dev[0].text_encoder_2.save_pretrained(tmp_path / "t5", max_shard_size="50KB")
+    shard = max((tmp_path / "t5").glob("model-*.safetensors"))
+    ours = generate(dev[1] / "model_index.json", "--t5", shard, *SMALL)
+    assert np.array_equal(ours, generate(dev[1], *SMALL))
+    (tmp_path / "t5/model.safetensors.index.json").unlink()
+    assert "one shard" in generate(dev[1], "--t5", shard, status=1)
+    assert "nothing is downloaded" in generate("black-forest-labs/FLUX.1-dev", status=1)
+
+
+@pytest.mark.parametrize("kind", ["lora", "diff"])
+def test_adapters_on_an_embedding_table(generate, dev, tmp_path, kind):
+    pipeline = copy.deepcopy(dev[0])
+    table = pipeline.text_encoder_2.shared.weight
+    down, up = torch.randn(2, table.shape[1]), torch.randn(len(table), 2)
+    parts = {"diff": up @ down} if kind == "diff" else {"lora_A.weight": down, "lora_B.weight": up}
+    save_file({f"text_encoder_2.shared.{n}": t for n, t in parts.items()}, tmp_path / "a.sft")
+    table.data += up @ down
+    ours = generate(dev[1], *SMALL, "--lora", tmp_path / "a.sft", "--strict")
+    assert (
+        psnr(ours, draw(pipeline, PROMPT, 32, 24, 3)) > SAME > psnr(ours, generate(dev[1], *SMALL))
+    )
+
+
+def test_fast_products_that_no_layer_can_take_are_reported(generate, dev):
+    generate(dev[1], *SMALL, "--matmul", "fast")
+    assert "no effect" in generate.stderr and "not FP8 or INT8" in generate.stderr
 
 
 def test_t5_matches_transformers_on_real_weights():

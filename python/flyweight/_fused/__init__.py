@@ -5,7 +5,6 @@ Whenever anything else about the block or the call is unusual, its own forward r
 """
 
 import functools
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +18,7 @@ from flyweight._fused import flux, wan
 from flyweight._slots import components_of
 from flyweight._stored_tensor import StoredTensor, stored_weight
 
+_MARK = "_flyweight_fused"
 _LEAST_VALUES = 2**15  # in one sample; below this, the checks cost more than the kernels save
 _TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -41,6 +41,11 @@ _SETTINGS = ("approximate", "elementwise_affine", "fused_projections", "p")
 _CALLED_PARTS = {"WanTransformerBlock": ("attn2",)}  # as modules, so they may be anything
 
 
+def _is_own(function: Any) -> bool:
+    """Whether a method is still the one that diffusers or torch came with."""
+    return bool(function.__module__.startswith(("diffusers.", "torch.")))
+
+
 def _build_of(module: nn.Module) -> list[Any] | None:
     """What it is made of, besides linear layers and sizes. None if a part has been hooked."""
     parts: list[Any] = []
@@ -56,7 +61,10 @@ def _build_of(module: nn.Module) -> list[Any] | None:
             return None
         if (inner := _build_of(part)) is None or getattr(processor, "_parallel_config", None):
             return None
-        parts.append((name, type(part), type(processor), inner, *map(state.get, _SETTINGS)))
+        code = type(part).forward, None if processor is None else type(processor).__call__
+        if not all(_is_own(function) for function in code if function):
+            return None
+        parts.append((name, type(part), code, inner, *map(state.get, _SETTINGS)))
     return parts
 
 
@@ -92,38 +100,38 @@ def _suits(block: Any, states: Any) -> bool:
     )
 
 
-class _Forward:
-    """A block's `forward`. It holds the block weakly, or dropping a model would not free it."""
+@functools.cache
+def _wrap_forward(block_class: Any) -> None:
+    """In the class, because a forward kept by a block would stay with that block when it is copied.
+    Blocks without the mark see no difference."""
+    own_forward, kind = block_class.forward, _KINDS[block_class.__name__]
 
-    def __init__(self, block: nn.Module) -> None:
-        self._block = weakref.ref(block)
-        self._own_forward = type(block).forward  # torch.compile cannot look this up
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Forward, (self._block(),)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        block = self._block()
-        assert block is not None
-        if torch.compiler.is_compiling():
-            return self._own_forward(block, *args, **kwargs)
-        states = args[0] if args else kwargs.get("hidden_states")
-        if _suits(block, states):
-            output = _KINDS[type(block).__name__].forward(block, *args, **kwargs)
+    @functools.wraps(own_forward)
+    def forward(block: Any, *args: Any, **kwargs: Any) -> Any:
+        if (
+            not torch.compiler.is_compiling()
+            and type(block) is block_class
+            and _MARK in vars(block)
+        ):
+            states = args[0] if args else kwargs.get("hidden_states")
+            output = kind.forward(block, *args, **kwargs) if _suits(block, states) else None
             if output is not None:
                 return output
-        return type(block).forward(block, *args, **kwargs)
+        return own_forward(block, *args, **kwargs)
+
+    block_class.forward = forward
 
 
 def fuse_blocks(target: Any) -> None:
-    """Only for blocks with quantized weights. Others keep giving PyTorch's own bits."""
+    """Marks the blocks that have quantized weights. Others keep giving PyTorch's own bits."""
     for model in components_of(target).values():
         for block in model.modules():
-            kind = type(block)
+            kind: Any = type(block)
             if kind.__name__ not in _KINDS or not kind.__module__.startswith("diffusers."):
                 continue
+            vars(block).pop(_MARK, None)
             weights = (p for p in block.parameters() if isinstance(p, StoredTensor))
-            if any(stored_weight(weight).quantized for weight in weights):
-                vars(block).setdefault("forward", _Forward(block))
-            elif isinstance(vars(block).get("forward"), _Forward):
-                del block.forward
+            # Someone else's forward may do anything, and only one call of it could be tried.
+            if any(stored_weight(w).quantized for w in weights) and _is_own(kind.forward):
+                _wrap_forward(kind)
+                vars(block)[_MARK] = True

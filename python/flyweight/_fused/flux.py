@@ -18,7 +18,7 @@ def _turns(
     """None unless the call suits the fused steps."""
     if any(unusual) or not steps.are_alike(image, text, temb) or text.dtype != image.dtype:
         return None
-    if temb.dim() != 2 or block.attn.to_q.out_features != image.shape[2]:
+    if temb.dim() != 2 or getattr(block.attn.to_q, "out_features", 0) != image.shape[2]:
         return None
     return steps.turns_of(rotary, image, image.shape[1] + text.shape[1], block.attn.head_dim)
 

@@ -33,7 +33,7 @@ def block(
     if args or kwargs or not steps.are_alike(x, temb) or temb.dim() != 3:
         return None
     turns = steps.turns_of(rotary_emb, x, x.shape[1], x.shape[2] // block.attn1.heads)
-    if turns is None or block.attn1.to_q.out_features != x.shape[2]:
+    if turns is None or getattr(block.attn1.to_q, "out_features", 0) != x.shape[2]:
         return None
     vectors = steps.values_of(block.scale_shift_table, x.device) + temb.float()
     shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = vectors.unbind(1)

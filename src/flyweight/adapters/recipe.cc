@@ -74,8 +74,8 @@ bool Recipe::is_row_local() const {
          std::ranges::all_of(steps, [](const Step& step) { return is_low_rank(step.edit->patch); });
 }
 
-Recipe Recipe::select_rows(const at::Tensor& indices) const {
-  Recipe part{base.select_rows(indices)};
+Recipe Recipe::select_rows(const at::Tensor& indices, Weight rows) const {
+  Recipe part{std::move(rows)};
   for (const auto& [edit, strength] : steps) {
     Edit cut = *edit;
     at::Tensor& up = cut.patch.tensors["up"];

@@ -73,8 +73,8 @@ struct Recipe {
   /// Whether rows can be computed without the others.
   [[nodiscard]] bool is_row_local() const;
 
-  /// Needs `is_row_local`. `indices` is 1-D.
-  [[nodiscard]] Recipe select_rows(const at::Tensor& indices) const;
+  /// Needs `is_row_local`. `indices` is 1-D, and `rows` are those rows of the base.
+  [[nodiscard]] Recipe select_rows(const at::Tensor& indices, Weight rows) const;
 
   /// The base in f32 (f64 if it is stored so), padded to `shape`, in new memory.
   [[nodiscard]] at::Tensor base_values(at::Device device) const;

@@ -3,6 +3,7 @@
 #include <c10/util/Exception.h>
 
 #include <algorithm>
+#include <regex>
 #include <set>
 
 #include "flyweight/io/json.h"
@@ -38,6 +39,7 @@ std::vector<std::string> files_in(const fs::path& folder, const std::set<std::st
 }  // namespace
 
 fs::path main_snapshot(const fs::path& path) {
+  if (path.filename() == "model_index.json") return fs::absolute(path).parent_path();
   const fs::path snapshots = path / "snapshots";
   if (!fs::is_directory(path) || !fs::is_directory(snapshots)) return path;
   const std::vector<std::string> commits = names_in(snapshots, [](const auto&) { return true; });
@@ -49,11 +51,15 @@ fs::path main_snapshot(const fs::path& path) {
 }
 
 bool is_pipeline_folder(const fs::path& path) {
-  if (!fs::is_directory(path)) return false;
   const fs::path root = main_snapshot(path);
+  if (!fs::is_directory(root)) return false;
   // The oldest pipelines have one model, and keep it beside the index.
-  return fs::exists(root / "model_index.json") &&
-         !fs::exists(root / "diffusion_pytorch_model.safetensors");
+  if (fs::exists(root / "model_index.json")) {
+    return !fs::exists(root / "diffusion_pytorch_model.safetensors");
+  }
+  // People download only the parts that they need.
+  const auto has = [&](const char* model) { return fs::is_directory(root / model); };
+  return !holds_weights(root) && (has("transformer") || has("unet") || has("text_encoder"));
 }
 
 std::vector<fs::path> models_in(const fs::path& path) {
@@ -67,6 +73,18 @@ std::vector<fs::path> models_in(const fs::path& path) {
   TORCH_CHECK_VALUE(!models.empty(), "The pipeline ", root.string(),
                     " has no model's folder. Its download is probably incomplete.");
   return models;
+}
+
+fs::path index_of_shard(const fs::path& path) {
+  static const std::regex shard(R"((.*)-\d{5}-of-\d{5}\.safetensors)");
+  const std::string name = path.filename().string();
+  std::smatch parts;
+  if (!std::regex_match(name, parts, shard)) return path;
+  const fs::path index = path.parent_path() / (parts.str(1) + ".safetensors.index.json");
+  TORCH_CHECK_VALUE(fs::exists(index), path.string(),
+                    " is one shard of a model. It needs the others and ", index.filename().string(),
+                    " beside it.");
+  return index;
 }
 
 bool holds_weights(const fs::path& path) {

@@ -6,13 +6,17 @@
 
 namespace flyweight {
 
-/// A cache's `models--org--name` folder as its main snapshot. Any other path as it is.
+/// A cache's `models--org--name` folder as its main snapshot, and a model_index.json as its folder.
+/// Any other path as it is.
 std::filesystem::path main_snapshot(const std::filesystem::path& path);
 
 /// The folders of a pipeline's models, or else the path itself.
 std::vector<std::filesystem::path> models_in(const std::filesystem::path& path);
 
 bool is_pipeline_folder(const std::filesystem::path& path);
+
+/// The index beside a shard. Any other path as it is.
+std::filesystem::path index_of_shard(const std::filesystem::path& path);
 
 /// Whether it is a folder with any file of weights, readable or not.
 bool holds_weights(const std::filesystem::path& path);

@@ -40,6 +40,8 @@ Clip::Clip(const Scope& scope)
     layers_.push_back(read_layer(layers / i));
   }
   scope.require_all_taken();
+  scope.require_config_agrees("hidden_size", width_);
+  scope.require_config_agrees("num_hidden_layers", std::ssize(layers_));
 }
 
 Clip::Layer Clip::read_layer(const Scope& scope) const {
@@ -51,7 +53,7 @@ Clip::Layer Clip::read_layer(const Scope& scope) const {
 }
 
 std::int64_t Clip::activation_bytes() const {
-  return 4 * most_tokens() * (8 * width_ + 3 * mlp_width_);
+  return 4 * most_tokens() * (8 * width_ + 3 * mlp_width_) + token_embedding_.scratch_bytes();
 }
 
 at::Tensor Clip::pooled(std::span<const std::int64_t> ids) const {

@@ -129,14 +129,10 @@ Flux::Flux(const Scope& scope)
   proj_out_.emplace(scope / "proj_out", width, channels_);
   scope.require_all_taken();
 
-  // A file that lacks its last blocks, such as some of a model's shards, is otherwise a smaller
-  // model.
-  for (const auto& [key, count] : {std::pair{"num_layers", std::ssize(double_blocks_)},
-                                   {"num_single_layers", std::ssize(single_blocks_)}}) {
-    const std::int64_t expected = scope.config().get<std::int64_t>(key).value_or(count);
-    TORCH_CHECK_VALUE(count == expected, scope.config().path().string(), " has ", key, " = ",
-                      expected, ", but ", scope.source().path(), " has ", count, " such blocks.");
-  }
+  // A file that lacks its last blocks is otherwise just a smaller model.
+  if (scope.source().config_is_borrowed) return;
+  scope.require_config_agrees("num_layers", std::ssize(double_blocks_));
+  scope.require_config_agrees("num_single_layers", std::ssize(single_blocks_));
 }
 
 Flux::Conditioning Flux::condition(const at::Tensor& text, const at::Tensor& pooled,

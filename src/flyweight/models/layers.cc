@@ -5,6 +5,7 @@
 #include <ATen/ops/gelu.h>
 #include <ATen/ops/tensor.h>
 
+#include "flyweight/adapters/algebras/lora.h"
 #include "flyweight/io/weight_rows.h"
 #include "flyweight/ops/cast.h"
 #include "flyweight/ops/convolution.h"
@@ -63,10 +64,10 @@ at::Tensor Embedding::operator()(std::span<const std::int64_t> ids) const {
     TORCH_CHECK_VALUE(id >= 0 && id < entries_, "The token ", id, " is not among the ", entries_,
                       " of its text encoder. The tokenizer belongs to another model.");
   }
+  const at::Tensor indices = at::tensor(at::IntArrayRef(ids.data(), ids.size()));
   const LazyWeight::Pointer table = table_->stored();
-  if (!table->file() || !table->form().has_whole_rows() || !table_->recipe_outline().is_bare()) {
-    const at::Tensor rows =
-        embedding(at::tensor(at::IntArrayRef(ids.data(), ids.size())), table_->recipe(), type_);
+  if (!reads_by_rows()) {
+    const at::Tensor rows = embedding(indices, table_->recipe(), type_);
     table->drop();
     return rows;
   }
@@ -76,12 +77,24 @@ at::Tensor Embedding::operator()(std::span<const std::int64_t> ids) const {
     at::Tensor& row = known[id];
     if (!row.defined()) {
       const LazyWeight::Pointer part = cut_rows(table, id, 1);
-      row = part->made_from(part->file()->read()).decode(type_);
+      row = part->made_from(part->file()->read()).decode(at::kFloat);
     }
     rows.push_back(row);
   }
   table->file()->require_unchanged();
-  return at::cat(rows);
+  return table_->outline().select_rows(indices, Weight(at::cat(rows))).values(type_, at::kCPU);
+}
+
+bool Embedding::reads_by_rows() const {
+  const LazyWeight::Pointer table = table_->stored();
+  const auto is_by_rows = [](const auto& edit) { return is_low_rank(edit->patch) && !edit->width; };
+  return table->file() && table->form().has_whole_rows() &&
+         std::ranges::all_of(table_->edits(), is_by_rows);
+}
+
+std::int64_t Embedding::scratch_bytes() const {
+  constexpr std::int64_t kBytesPerValue = 16;  // four copies in f32
+  return reads_by_rows() ? 0 : kBytesPerValue * c10::multiply_integers(table_->outline().shape);
 }
 
 AffineNorm::AffineNorm(const Scope& scope, std::int64_t width, Norm norm)

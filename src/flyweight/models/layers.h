@@ -69,7 +69,12 @@ class Embedding {
 
   [[nodiscard]] std::int64_t entries() const { return entries_; }
 
+  /// What a look-up may take besides its result: much, if an adapter needs the whole table.
+  [[nodiscard]] std::int64_t scratch_bytes() const;
+
  private:
+  [[nodiscard]] bool reads_by_rows() const;
+
   std::int64_t entries_;
   at::ScalarType type_;
   std::shared_ptr<LiveWeight> table_;

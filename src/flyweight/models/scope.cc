@@ -80,6 +80,13 @@ std::shared_ptr<LiveWeight> Scope::take(std::string_view name, at::IntArrayRef s
   return live;
 }
 
+void Scope::require_config_agrees(const std::string& key, std::int64_t found) const {
+  const std::int64_t given = config().get<std::int64_t>(key).value_or(found);
+  TORCH_CHECK_VALUE(given == found, config().path().string(), " has ", key, " = ", given,
+                    ", but in ", source().path(), " it is ", found,
+                    ". The file is incomplete, or the config is another model's.");
+}
+
 void Scope::require_all_taken(std::initializer_list<std::string_view> parts) const {
   std::vector<std::string> unused = source().tensors->unused(model_->taken);
   std::erase_if(unused, [&](const std::string& name) {

@@ -11,6 +11,7 @@ namespace flyweight {
 struct ModelSource {
   std::shared_ptr<const FileComponent> tensors;
   Config config;
+  bool config_is_borrowed = false;  ///< from a model of the same widths, which may have more blocks
 
   [[nodiscard]] std::string path() const { return tensors->file().checkpoint().path().string(); }
 };
@@ -57,6 +58,9 @@ class Scope {
   /// used.
   [[nodiscard]] std::shared_ptr<LiveWeight> take(std::string_view name, at::IntArrayRef shape,
                                                  LayerKind layer) const;
+
+  /// Throws if the config has `key` and gives it another value than the shapes do.
+  void require_config_agrees(const std::string& key, std::int64_t found) const;
 
   /// Throws if the file's model has tensors that nothing took, unless their names have one of
   /// `parts`.

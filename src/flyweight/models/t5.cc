@@ -64,6 +64,8 @@ T5::T5(const Scope& scope)
     blocks_.push_back(read_block(blocks / i / "layer"));
   }
   scope.require_all_taken({"shared."});
+  if (!scope.source().config_is_borrowed)
+    scope.require_config_agrees("num_layers", std::ssize(blocks_));
 }
 
 T5::Block T5::read_block(const Scope& scope) const {
@@ -85,7 +87,8 @@ T5::Block T5::read_block(const Scope& scope) const {
 
 std::int64_t T5::activation_bytes(std::int64_t tokens) const {
   return 4 * tokens *
-         (4 * width_ + 4 * inner_width_ + 4 * feed_forward_width_ + 2 * heads_ * tokens);
+             (4 * width_ + 4 * inner_width_ + 4 * feed_forward_width_ + 2 * heads_ * tokens) +
+         embed_tokens_.scratch_bytes();
 }
 
 at::Tensor T5::position_bias(std::int64_t tokens, at::Device device) const {

@@ -75,6 +75,11 @@ VaeDecoder::VaeDecoder(const Scope& scope)
       config.exists() || (latent_channels_ == kFluxLatentChannels && channels == kFluxWidth),
       scope.source().path(), " has ", latent_channels_, " latent channels and a width of ",
       channels, ", so it is not FLUX's VAE, and no config.json says how it scales its latents.");
+  scope.require_config_agrees("latent_channels", latent_channels_);
+  const auto widths = config.get<std::vector<std::int64_t>>("block_out_channels");
+  TORCH_CHECK_VALUE(!widths || (!widths->empty() && widths->back() == channels),
+                    config.path().string(), " is not the config of ", scope.source().path(),
+                    ", which is ", channels, " wide.");
   const std::string activation = config.get<std::string>("act_fn").value_or("silu");
   TORCH_CHECK_VALUE(activation == "silu" || activation == "swish", config.path().string(),
                     " asks for the activation '", activation,
@@ -109,7 +114,7 @@ VaeDecoder::VaeDecoder(const Scope& scope)
   scope.require_all_taken({"encoder.", "quant_conv."});
 }
 
-std::int64_t VaeDecoder::least_bytes(std::int64_t height, std::int64_t width) const {
+std::int64_t VaeDecoder::activation_bytes(std::int64_t height, std::int64_t width) const {
   // If nothing is stored, a band holds its input in every level, and grows by a row for each
   // convolution.
   std::int64_t values = 0;
@@ -127,7 +132,15 @@ std::int64_t VaeDecoder::least_bytes(std::int64_t height, std::int64_t width) co
          3 * pixels;
 }
 
-std::int64_t VaeDecoder::ample_spare_bytes(std::int64_t height, std::int64_t width) const {
+std::int64_t VaeDecoder::least_map_bytes(std::int64_t height, std::int64_t width) const {
+  // Computing maps again costs as the square of their number, so all but the last two levels' are
+  // stored.
+  const std::int64_t level = std::max<std::int64_t>(0, std::ssize(levels_) - 3);
+  return 2 * (height << level) * (width << level) * levels_[level].widest_channels *
+         static_cast<std::int64_t>(c10::elementSize(type_));
+}
+
+std::int64_t VaeDecoder::ample_map_bytes(std::int64_t height, std::int64_t width) const {
   std::int64_t values = 0;
   for (std::int64_t i = 0; i < std::ssize(levels_); ++i) {
     const Level& level = levels_[i];
@@ -138,12 +151,12 @@ std::int64_t VaeDecoder::ample_spare_bytes(std::int64_t height, std::int64_t wid
   return values * static_cast<std::int64_t>(c10::elementSize(type_));
 }
 
-at::Tensor VaeDecoder::decode(const at::Tensor& latents, std::int64_t spare_bytes,
+at::Tensor VaeDecoder::decode(const at::Tensor& latents, std::int64_t map_bytes,
                               const Progress& progress) const {
   std::int64_t done = 0;
   std::int64_t total = 2;
   for (const Level& level : levels_) total += std::ssize(level.resnets);
-  const MapStore store(spare_bytes, [&] {
+  const MapStore store(map_bytes, [&] {
     if (progress) progress(done, total);
   });
 

@@ -10,18 +10,19 @@ class VaeDecoder {
   explicit VaeDecoder(const Scope& scope);
 
   /// From latents [1, channels, height, width] to uint8 pixels [height * scale, width * scale, 3]
-  /// on the CPU. It uses `spare_bytes`, beyond the least, to go faster; the picture stays the same.
-  [[nodiscard]] at::Tensor decode(const at::Tensor& latents, std::int64_t spare_bytes,
+  /// on the CPU. More `map_bytes` make it faster; the picture stays the same.
+  [[nodiscard]] at::Tensor decode(const at::Tensor& latents, std::int64_t map_bytes,
                                   const Progress& progress = {}) const;
 
   [[nodiscard]] std::int64_t latent_channels() const { return latent_channels_; }
   /// Pixels for each latent value, along one side.
   [[nodiscard]] std::int64_t scale() const { return std::int64_t{1} << (levels_.size() - 1); }
 
-  /// For latents of this size: what decoding cannot do without, and the most that it can use
-  /// besides.
-  [[nodiscard]] std::int64_t least_bytes(std::int64_t height, std::int64_t width) const;
-  [[nodiscard]] std::int64_t ample_spare_bytes(std::int64_t height, std::int64_t width) const;
+  /// For latents of this size: what its bands take, and the least and the most that it stores of
+  /// maps.
+  [[nodiscard]] std::int64_t activation_bytes(std::int64_t height, std::int64_t width) const;
+  [[nodiscard]] std::int64_t least_map_bytes(std::int64_t height, std::int64_t width) const;
+  [[nodiscard]] std::int64_t ample_map_bytes(std::int64_t height, std::int64_t width) const;
 
  private:
   struct GroupNorm {

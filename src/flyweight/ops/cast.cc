@@ -21,7 +21,10 @@ at::Tensor embedding(const at::Tensor& indices, const Recipe& table, at::ScalarT
       table.is_row_local() ? table : Recipe{Weight(table.values(at::kFloat, table.base.device()))};
   at::DimVector shape(indices.sizes());
   shape.push_back(table.shape[1]);
-  return rows.select_rows(indices.flatten()).values(type, indices.device()).view(shape);
+  const at::Tensor flat = indices.flatten();
+  return rows.select_rows(flat, rows.base.select_rows(flat))
+      .values(type, indices.device())
+      .view(shape);
 }
 
 }  // namespace flyweight

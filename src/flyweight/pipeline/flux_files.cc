@@ -1,5 +1,6 @@
 #include "flyweight/pipeline/flux_files.h"
 
+#include "flyweight/io/file.h"
 #include "flyweight/io/folders.h"
 
 namespace flyweight {
@@ -13,6 +14,8 @@ struct Part {
   std::string_view sign;        ///< a tensor that only it has
   std::string_view config_key;  ///< whose value says what a config is for
   std::string_view config_kind;
+  std::string_view sized;  ///< a tensor whose first size is `usual_size` in FLUX.1
+  std::int64_t usual_size;
   std::string_view advice;
 };
 
@@ -21,6 +24,8 @@ constexpr Part kTransformer{"FLUX.1 transformer",
                             "time_text_embed.timestep_embedder.linear_1.weight",
                             "_class_name",
                             "FluxTransformer2DModel",
+                            "single_transformer_blocks.0.attn.norm_q.weight",
+                            128,
                             "Give --model a file such as flux1-dev.safetensors, from "
                             "huggingface.co/black-forest-labs/FLUX.1-dev or FLUX.1-schnell."};
 constexpr Part kT5{"T5 text encoder",
@@ -28,6 +33,8 @@ constexpr Part kT5{"T5 text encoder",
                    "encoder.block.0.layer.0.SelfAttention.q.weight",
                    "model_type",
                    "t5",
+                   "encoder.final_layer_norm.weight",
+                   4096,
                    "Give --t5 a file such as t5xxl_fp8_e4m3fn_scaled.safetensors, from "
                    "huggingface.co/comfyanonymous/flux_text_encoders."};
 constexpr Part kClip{"CLIP text encoder",
@@ -35,6 +42,8 @@ constexpr Part kClip{"CLIP text encoder",
                      "encoder.layers.0.self_attn.q_proj.weight",
                      "model_type",
                      "clip_text_model",
+                     "final_layer_norm.weight",
+                     768,
                      "Give --clip the file clip_l.safetensors, from "
                      "huggingface.co/comfyanonymous/flux_text_encoders."};
 constexpr Part kVae{
@@ -43,23 +52,43 @@ constexpr Part kVae{
     "decoder.conv_in.weight",
     "_class_name",
     "AutoencoderKL",
+    "decoder.conv_in.weight",
+    512,
     "Give --vae the file ae.safetensors, from huggingface.co/black-forest-labs/FLUX.1-schnell."};
 
-/// A file's neighbours may belong to any model, so the config must say that it is for this kind.
+/// None unless it says that it is for this kind of model.
 Config config_in(const fs::path& folder, const Part& part) {
   const Config config(folder / "config.json");
   return config.get<std::string>(std::string(part.config_key)) == part.config_kind ? config
                                                                                    : Config();
 }
 
+/// Whether the config beside a file is its own, and not that of another file in a shared folder.
+bool has_own_folder(const fs::path& file) {
+  const std::string name = file.filename().string();
+  return name.starts_with("diffusion_pytorch_model") || name.starts_with("model.") ||
+         name.starts_with("model-");
+}
+
+bool has_usual_size(const FileComponent& tensors, const Part& part) {
+  const std::optional<TensorSource> tensor = tensors.find(std::string(part.sized));
+  return tensor && row_count(tensor->shape) == part.usual_size;
+}
+
 class Finder {
  public:
   explicit Finder(const FluxFiles& files) : files_(files) {
+    for (const fs::path& path :
+         {files.model, files.t5, files.clip, files.vae, files.tokenizers, files.base}) {
+      if (!path.empty() && !fs::exists(path))
+        throw_file_error(path, ENOENT,
+                         "Name a file or folder on this machine: nothing is downloaded");
+    }
     for (const fs::path& path : {files.model, files.base}) {
       if (is_pipeline_folder(path)) pipelines_.push_back(main_snapshot(path));
     }
     TORCH_CHECK_VALUE(files.base.empty() || is_pipeline_folder(files.base), files.base.string(),
-                      " is not a diffusers pipeline's folder: it has no model_index.json.");
+                      " is not a diffusers pipeline's folder.");
   }
 
   ModelSource model(const Part& part, const fs::path& own_path) {
@@ -75,11 +104,18 @@ class Finder {
                    part.advice);
       return {};
     }
-    Config config = config_in(tensors->file().checkpoint().path().parent_path(), part);
+    const fs::path& file = tensors->file().checkpoint().path();
+    if (const Config own = has_own_folder(file) ? config_in(file.parent_path(), part) : Config();
+        own.exists()) {
+      return {tensors, own};
+    }
+    Config config;
     for (const fs::path& pipeline : pipelines_) {
       if (!config.exists()) config = config_in(pipeline / part.folder, part);
     }
-    return {tensors, config};
+    if (!config.exists() && !has_usual_size(*tensors, part))
+      config = config_in(file.parent_path(), part);
+    return {tensors, config, /*config_is_borrowed=*/true};
   }
 
   /// Empty if it is missing.
@@ -97,16 +133,16 @@ class Finder {
     return {};
   }
 
-  /// Dev and schnell have different schedules, so a pipeline's serves only a transformer of its
-  /// kind.
+  /// A dev transformer never borrows schnell's schedule, nor the reverse.
   [[nodiscard]] Config scheduler(const ModelSource& transformer) const {
-    const bool has_guidance =
+    const bool is_dev =
         transformer.tensors->find("time_text_embed.guidance_embedder.linear_1.weight").has_value();
     for (const fs::path& pipeline : pipelines_) {
-      const Config own = config_in(pipeline / kTransformer.folder, kTransformer);
-      if (own.exists() && own.get<bool>("guidance_embeds").value_or(false) == has_guidance) {
-        return Config(pipeline / "scheduler/scheduler_config.json");
-      }
+      const Config config(pipeline / "scheduler/scheduler_config.json");
+      const bool is_like_dev = config.get<bool>("use_dynamic_shifting").value_or(false);
+      const bool is_like_schnell = !is_like_dev && config.get<double>("shift").value_or(1) == 1;
+      const bool is_own = is_pipeline_folder(files_.model) && pipeline == pipelines_.front();
+      if (config.exists() && (is_own || !(is_dev ? is_like_schnell : is_like_dev))) return config;
     }
     return {};
   }
@@ -121,6 +157,7 @@ class Finder {
       path = main_snapshot(path) / part.folder;
       if (!holds_weights(path)) return nullptr;
     }
+    path = index_of_shard(path);
     auto& components = opened_[path];
     if (components.empty()) components = possible_components(std::make_shared<WeightFile>(path));
     for (const auto& component : components) {

@@ -12,6 +12,7 @@
 #include "flyweight/models/flux.h"
 #include "flyweight/models/t5.h"
 #include "flyweight/models/vae.h"
+#include "flyweight/ops/linear.h"
 #include "flyweight/pipeline/schedule.h"
 #include "flyweight/quant/devices.h"
 
@@ -121,17 +122,20 @@ class FluxPipeline::Parts {
     const std::int64_t tokens =
         text_tokens + *request.width * *request.height / (token_side() * token_side());
     const std::int64_t held = flux.conditioning_bytes(text_tokens, *request.steps);
-    const auto stage = [&](const std::string& name, Stage::Use use, std::int64_t bytes) {
-      return Stage{name, weights.stages.at(name), use, bytes};
+    const std::int64_t height = *request.height / vae.scale();
+    const std::int64_t width = *request.width / vae.scale();
+    const auto stage = [&](const std::string& name, Stage::Use use, std::int64_t bytes,
+                           std::int64_t held_bytes) {
+      return Stage{name, weights.stages.at(name), use, bytes, held_bytes};
     };
     const std::array stages{
-        stage(kClip, Stage::Use::kOnce, clip.activation_bytes()),
-        stage(kT5, Stage::Use::kOnce, t5.activation_bytes(text_tokens)),
-        stage(Flux::kModulationStage, Stage::Use::kOnce, held + 8 * text_tokens * t5.width()),
-        stage(kTransformer, Stage::Use::kMain,
-              held + flux.activation_bytes(tokens, options.matmul)),
-        stage(kVae, Stage::Use::kRepeated,
-              held + vae.least_bytes(*request.height / vae.scale(), *request.width / vae.scale()))};
+        stage(kClip, Stage::Use::kOnce, clip.activation_bytes(), 0),
+        stage(kT5, Stage::Use::kOnce, t5.activation_bytes(text_tokens), 0),
+        stage(Flux::kModulationStage, Stage::Use::kOnce, 8 * text_tokens * t5.width() + held / 8,
+              held),
+        stage(kTransformer, Stage::Use::kMain, flux.activation_bytes(tokens, options.matmul), held),
+        stage(kVae, Stage::Use::kRepeated, vae.activation_bytes(height, width),
+              held + vae.least_map_bytes(height, width))};
     planned_for_ = key;
     return stages_.emplace(stages, options.resources);
   }
@@ -179,9 +183,9 @@ class FluxPipeline::Parts {
   }
 
   at::Tensor decode(const at::Tensor& latents, const Progress& progress) {
-    return vae.decode(latents,
-                      stages_->enter(kVae, vae.ample_spare_bytes(latents.size(2), latents.size(3))),
-                      progress);
+    const std::int64_t least = vae.least_map_bytes(latents.size(2), latents.size(3));
+    const std::int64_t ample = vae.ample_map_bytes(latents.size(2), latents.size(3));
+    return vae.decode(latents, least + stages_->enter(kVae, ample - least), progress);
   }
 
   const FluxOptions options;
@@ -218,7 +222,9 @@ PictureRequest FluxPipeline::completed(PictureRequest request) const {
   const bool is_dev = parts_->flux.has_guidance();
   const std::int64_t unit = parts_->token_side();
   const std::int64_t usual_side =
-      parts_->sources.vae.config.get<std::int64_t>("sample_size").value_or(1024);
+      request.width && request.height
+          ? 0
+          : parts_->sources.vae.config.get<std::int64_t>("sample_size").value_or(1024);
   for (const auto& [side, name] :
        {std::pair{&request.width, "The width"}, {&request.height, "The height"}}) {
     const std::int64_t pixels =
@@ -250,6 +256,21 @@ FluxPipeline::Dropped FluxPipeline::dropped_tokens(const PictureRequest& request
   return {
       parts_->clip_tokens(request.prompt).dropped,
       parts_->sources.t5_tokenizer->encode(request.prompt, *completed(request).t5_length).dropped};
+}
+
+std::map<std::string, std::int64_t> FluxPipeline::paths(const PictureRequest& given) {
+  const PictureRequest request = completed(given);
+  parts_->stages_for(request);
+  const std::int64_t tokens =
+      *request.width * *request.height / (parts_->token_side() * parts_->token_side());
+  std::map<std::string, std::int64_t> counts;
+  for (const ModelTensor& tensor : parts_->weights.stages.at(kTransformer)) {
+    const Recipe outline = tensor.weight->recipe_outline();
+    if (outline.shape.size() == 2)
+      ++counts[choose_path(outline, *options().type, tokens, tensor.weight->stored()->device())
+                   .text()];
+  }
+  return counts;
 }
 
 const Plan& FluxPipeline::plan(const PictureRequest& request) {

@@ -61,6 +61,9 @@ class FluxPipeline {
   /// Where the transformer's blocks would live. Throws a BudgetError if any stage cannot fit.
   const Plan& plan(const PictureRequest& request);
 
+  /// How many of the transformer's linear layers take each path, by LinearPath's text.
+  std::map<std::string, std::int64_t> paths(const PictureRequest& request);
+
   /// uint8 [height, width, 3]. If only the seed differs from the last request, the prompt is not
   /// encoded again.
   at::Tensor generate(const PictureRequest& request, const PhaseProgress& progress = {});

@@ -99,7 +99,7 @@ Stages::Stages(std::span<const Stage> stages, const Resources& resources) {
     if (stages[i].use != Stage::Use::kMain) budgets.devices.resize(1);
     budgets.used_once = stages[i].use == Stage::Use::kOnce;
     // Allocators hold up to half as much again as is in use.
-    budgets.reserve_bytes = stages[i].activation_bytes * 3 / 2;
+    budgets.reserve_bytes = stages[i].activation_bytes * 3 / 2 + stages[i].held_bytes;
     // The plan counts the stage's own vectors and adapters, which the process has already.
     budgets.taken_ram_bytes -= source_bytes(inventories[i]);
     if (std::ranges::all_of(budgets.devices, &DeviceBudget::is_cpu))

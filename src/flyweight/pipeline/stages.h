@@ -28,6 +28,7 @@ struct Stage {
   std::span<const ModelTensor> tensors;
   Use use = Use::kOnce;
   std::int64_t activation_bytes = 0;
+  std::int64_t held_bytes = 0;  ///< of large tensors that live long, and so leave no gaps
 };
 
 /// A plan for each stage, each within the whole budget.

@@ -80,7 +80,7 @@ std::optional<Format> format_of(c10::ScalarType code_type) {
   return row == kFormats.end() || row->has_blocks() ? std::nullopt : std::optional(row->format);
 }
 
-Format parse_format(std::string_view text) {
+std::optional<Format> format_named(std::string_view text) {
   std::string name;
   for (const unsigned char c : text) {
     if (std::isspace(c) == 0) name += c == '-' ? '_' : static_cast<char>(std::tolower(c));
@@ -88,6 +88,11 @@ Format parse_format(std::string_view text) {
   for (const auto& [spelling, format] : kSpellings) {
     if (name == spelling || name == "torch." + std::string(spelling)) return format;
   }
+  return std::nullopt;
+}
+
+Format parse_format(std::string_view text) {
+  if (const std::optional<Format> format = format_named(text)) return *format;
   C10_THROW_ERROR(ValueError,
                   c10::str("Unknown weight format '", text,
                            "'. Use f32, f16, bf16, fp8_e4m3, fp8_e5m2, int8 or int8_convrot."));

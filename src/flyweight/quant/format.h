@@ -58,6 +58,9 @@ const FormatTraits& traits(Format format);
 std::optional<Format> format_of(c10::ScalarType code_type);
 
 /// A format that can be written. Takes Flyweight's names and PyTorch's, in any case.
+std::optional<Format> format_named(std::string_view text);
+
+/// The same, but it throws for an unknown name.
 Format parse_format(std::string_view text);
 
 /// Whether rows of this shape are whole groups of a power of four.
