@@ -93,12 +93,9 @@ void add_merge(CLI::App& app, MergeArguments& arguments) {
                   "A safetensors or GGUF file, a shard index or a model's folder")
       ->required()
       ->type_name("PATH");
-  command
-      .add_option("--lora", arguments.loras,
-                  "An adapter file or PEFT folder; repeat it to stack them, in order")
-      ->required()
-      ->allow_extra_args(false)
-      ->type_name("FILE[:STRENGTH]");
+  add_repeated(command, "--lora", arguments.loras, "FILE[:STRENGTH]",
+               "An adapter file or PEFT folder; repeat it to stack them, in order")
+      ->required();
   command.add_option("-o,--output", arguments.output, "The safetensors file to write")
       ->required()
       ->type_name("FILE");
@@ -127,11 +124,8 @@ void add_convert(CLI::App& app, ConvertArguments& arguments) {
       ->required()
       ->type_name("FILE");
   command.add_option("--to", arguments.format, kFormats)->required()->type_name("FORMAT");
-  command
-      .add_option("--keep", arguments.keep,
-                  "Leave tensors whose names contain this as precise as they are; may be repeated")
-      ->allow_extra_args(false)
-      ->type_name("NAME");
+  add_repeated(command, "--keep", arguments.keep, "NAME",
+               "Leave tensors whose names contain this as precise as they are; may be repeated");
   command.footer(
       "Example:\n  flyweight convert flux1-dev.safetensors --to int8 -o flux1-int8.safetensors");
   command.callback([&] { run_convert(arguments); });
@@ -157,14 +151,10 @@ void add_plan(CLI::App& app, PlanArguments& arguments) {
   command.add_option("model", arguments.model, "A checkpoint, or a diffusers pipeline's folder")
       ->required()
       ->type_name("PATH");
-  command
-      .add_option("--device", arguments.devices,
-                  "Where to run; repeat it to split. It need not exist here")
-      ->allow_extra_args(false)
-      ->type_name("DEVICE");
-  command.add_option("--vram", arguments.vram, "Each GPU's budget; repeat it if they differ")
-      ->allow_extra_args(false)
-      ->type_name("SIZE");
+  add_repeated(command, "--device", arguments.devices, "DEVICE",
+               "Where to run; repeat it to split. It need not exist here");
+  add_repeated(command, "--vram", arguments.vram, "SIZE",
+               "Each GPU's budget; repeat it if they differ");
   command.add_option("--ram", arguments.ram, "The host's budget (default: what is available)")
       ->type_name("SIZE");
   command

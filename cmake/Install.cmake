@@ -13,7 +13,8 @@ set_target_properties(flyweight_executable PROPERTIES
 
 install(TARGETS flyweight EXPORT flyweight-targets INCLUDES DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}")
 install(TARGETS flyweight_executable)
-install(DIRECTORY src/flyweight TYPE INCLUDE FILES_MATCHING PATTERN *.h PATTERN *-inl.h EXCLUDE)
+install(DIRECTORY src/flyweight TYPE INCLUDE FILES_MATCHING PATTERN *.h PATTERN *-inl.h EXCLUDE
+  REGEX "cuda/(programs|team|vectors).h" EXCLUDE)
 install(EXPORT flyweight-targets NAMESPACE flyweight:: DESTINATION "${package_folder}")
 
 configure_file(cmake/flyweight-config.cmake.in flyweight-config.cmake @ONLY)

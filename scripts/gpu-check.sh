@@ -35,7 +35,7 @@ echo "== Building"
 "${install[@]}" --no-build-isolation . -Cbuild-dir="$work/build" -Ccmake.define.FLYWEIGHT_TESTS=ON \
   -Ccmake.define.FLYWEIGHT_CUDA=ON -Ccmake.define.FETCHCONTENT_FULLY_DISCONNECTED=ON
 
-# A machine is often had only briefly, so a failed step does not stop the later ones.
+# A failed step does not stop the later ones.
 failed=()
 step() {
   echo "== $1, at $SECONDS s"

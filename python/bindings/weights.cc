@@ -82,14 +82,11 @@ void bind_storage(py::module_& module) {
       .def("__reduce__",
            [](const py::object& self) {
              const Weight weight = self.cast<const LazyWeight&>().values();
-             const at::Tensor& codes = weight.codes();
-             // torch cannot unpickle FP8 tensors.
-             const at::Tensor bits = codes.element_size() == 1 ? codes.view(at::kByte) : codes;
              const Layout& layout = weight.layout();
-             return reduce(self,
-                           py::make_tuple(bits, scales_of(weight), traits(layout.format).name,
-                                          weight.shape().vec(), layout.rotation, layout.tile_rows,
-                                          layout.tile_columns, layout.wants_precise_products));
+             return reduce(
+                 self, py::make_tuple(weight.bits(), scales_of(weight), traits(layout.format).name,
+                                      weight.shape().vec(), layout.rotation, layout.tile_rows,
+                                      layout.tile_columns, layout.wants_precise_products));
            })
       .def("__deepcopy__", [](const LazyWeight& lazy, const py::dict& memo) {
         if (lazy.root().file()) return lazy.twin();  // nothing can write to it

@@ -9,12 +9,10 @@ import torch
 from torch import Tensor
 
 from flyweight import _comfy_patches, _core
-from flyweight._paths import PathLike, find_adapter
+from flyweight._paths import ADAPTER_STEMS, PathLike, find_adapter
 
 KeyConverter = Callable[[str], str | None]
 Progress = Callable[[int, int], object]
-
-_FOLDER_STEMS = ("adapter_model", "pytorch_lora_weights")
 
 
 class AdapterSource:
@@ -60,7 +58,7 @@ class AdapterSource:
         stem = self.path.stem
         return (
             Path(self.reference).name.removesuffix(".safetensors")
-            if stem in _FOLDER_STEMS
+            if stem in ADAPTER_STEMS
             else stem
         )
 

@@ -10,6 +10,8 @@ from pathlib import Path
 
 PathLike = str | os.PathLike[str]
 
+ADAPTER_STEMS = ("adapter_model", "pytorch_lora_weights")
+
 _HUB_REFERENCE = re.compile(
     r"(?P<explicit>hf://|https://huggingface\.co/)?(?P<repo>\w[\w.-]*/\w[\w.-]*)"
     r"(?:/(?:(?:blob|resolve|tree)/(?P<revision>[^/]+)/)?(?P<file>[^?]+?))?/?(?:\?.*)?"
@@ -121,7 +123,7 @@ def _adapter_from_hub(repo: str, revision: str | None, file: str | None) -> Path
     from huggingface_hub import list_repo_files, try_to_load_from_cache
 
     if file is None:
-        usual = ("adapter_model.safetensors", "pytorch_lora_weights.safetensors")
+        usual = [f"{stem}.safetensors" for stem in ADAPTER_STEMS]
         files = [
             n for n in usual if isinstance(try_to_load_from_cache(repo, n, revision=revision), str)
         ]

@@ -52,6 +52,8 @@ def _device_budgets(
         devices = torch.accelerator.current_accelerator(check_available=True) or "cpu"
     names = [_device_name(d) for d in ([devices] if isinstance(devices, Device) else devices)]
     gpus = [name for name in names if not name.startswith("cpu")]
+    if isinstance(vram, list | tuple) and len(vram) == 1 and gpus:
+        vram = vram[0]
     if isinstance(vram, list | tuple):
         if len(vram) not in (len(gpus), len(names)):
             raise ValueError(f"vram has {len(vram)} budgets for {len(gpus)} GPUs.")

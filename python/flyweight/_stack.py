@@ -160,7 +160,8 @@ class AdapterStack(Mapping[str, AdapterReport]):
     ) -> MergeReport:
         """Rounds the whole stack into the weights, now and as it changes, until `unmerge`.
 
-        By default rounding is stochastic, so that a delta smaller than a step survives on average.
+        By default rounding is stochastic, so that a delta smaller than a step survives on average,
+        unless the result is finer than the base.
         """
         _core.merge_all({}, rounding, None)  # refuses an unknown rounding
         for model in components_of(self._target).values():
@@ -187,7 +188,7 @@ class AdapterStack(Mapping[str, AdapterReport]):
         return any(state.merged for _, state in states_within(self._target))
 
     def cache_key(self) -> tuple[Any, ...]:
-        """Equal for two stacks that give the same weights from the same base."""
+        """Equal only for stacks that give the same weights from the same base."""
         return tuple(
             (
                 type(model).__name__,

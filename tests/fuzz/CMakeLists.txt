@@ -19,7 +19,8 @@ file(GLOB_RECURSE readers CONFIGURE_DEPENDS
   "${library}/adapters/*.cc" "${library}/io/*.cc" "${library}/quant/*.cc")
 list(FILTER readers EXCLUDE REGEX
   "/(convert|live_weight|merge|merge_file|png|recipe|rewriter|stack)\\.cc$")
-add_library(fuzzed_readers OBJECT ${readers} "${library}/kernels/cuda/absent.cc")
+add_library(fuzzed_readers OBJECT ${readers} "${library}/kernels/cuda/absent.cc"
+  "${library}/text/json_limits.cc")
 target_include_directories(fuzzed_readers PUBLIC "${PROJECT_SOURCE_DIR}/src")
 target_link_libraries(fuzzed_readers
   PUBLIC torch::c10 torch::torch_cpu PRIVATE nlohmann_json::nlohmann_json flyweight::pcre2

@@ -280,12 +280,30 @@ class TestTiles:
         fw.save(model, file)
         assert_holds(loaded(lambda: tree(tensors), file), tensors)
 
+    def test_a_grid_that_two_sizes_explain_needs_its_marker(self, file):
+        tensors = {"a.weight": tiles("int8", 192, 192, (384, 384))}
+        with pytest.raises(ValueError, match="group_size"):
+            load_tree(tensors, file)
+        tensors["a.weight"].parts["comfy_quant"] = marker(format="int8_blockwise", group_size=192)
+        assert_holds(load_tree(tensors, file), tensors)
+
     def test_merging_leaves_a_scale_for_each_row(self, file):
         model = load_tree({"a.weight": tiles("int8", 16, 16, (40, 64))}, file)
         fw.adapters(model).add(lora_for(model, ["a"]))
         fw.adapters(model).merge()
         fw.save(model, file)
         assert load_file(file)["a.weight_scale"].shape == (40, 1)
+
+
+def test_merging_a_file_may_widen_a_layer_past_its_rotation(file, tmp_path, command):
+    weight, up, down = convrot(64, (32, 64)), torch.randn(32, 4) / 20, torch.randn(4, 96) / 20
+    lora, merged = tmp_path / "control.safetensors", tmp_path / "merged.safetensors"
+    save_file({"img_in.lora_A.weight": down, "img_in.lora_B.weight": up}, lora)
+    result = command("merge", write(file, {"img_in.weight": weight}), "--lora", lora, "-o", merged)
+    assert result.returncode == 0, result.stderr
+    model = nn.ModuleDict({"img_in": nn.Linear(96, 32, bias=False)})
+    fw.load(model, merged)
+    assert error(model.img_in.weight, functional.pad(weight.values, (0, 32)) + up @ down) < 2e-2
 
 
 @pytest.mark.parametrize("spelling", ["current", "legacy", "legacy without the request"])

@@ -92,6 +92,11 @@ class Algebra {
   /// 0 if it has none.
   [[nodiscard]] virtual std::int64_t rank(const Patch& /*patch*/) const { return 0; }
 
+  /// The axis along which `apply` multiplies by a vector, if that is all it does.
+  [[nodiscard]] virtual std::optional<std::int64_t> gain_axis(const Patch& /*patch*/) const {
+    return std::nullopt;
+  }
+
   /// Whether it has `product`, or is a LoRA, whose factors linear layers use themselves.
   [[nodiscard]] virtual bool has_product() const { return false; }
 

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "flyweight/io/file.h"
+#include "flyweight/text/json_limits.h"
 
 namespace flyweight {
 
@@ -27,26 +28,8 @@ std::string read_small_file(const std::filesystem::path& path) {
 }
 
 void require_within_limits(std::string_view text, std::string_view what) {
-  constexpr int kMostDepth = 64;
-  constexpr int kMostValues = 4'000'000;
-  int depth = 0;
-  int values = 0;
-  bool in_string = false;
-  for (std::size_t i = 0; i < text.size(); ++i) {
-    if (in_string && text[i] == '\\') {
-      ++i;
-    } else if (text[i] == '"') {
-      in_string = !in_string;
-    } else if (!in_string) {
-      depth += static_cast<int>(text[i] == '[' || text[i] == '{') -
-               static_cast<int>(text[i] == ']' || text[i] == '}');
-      TORCH_CHECK_VALUE(depth <= kMostDepth, what, " is malformed: it nests more than ", kMostDepth,
-                        " deep.");
-      values += static_cast<int>(text[i] == ',' || text[i] == '[' || text[i] == '{');
-      TORCH_CHECK_VALUE(values <= kMostValues, what, " is too large: the limit is ", kMostValues,
-                        " values.");
-    }
-  }
+  if (const auto excess = json_excess(text))
+    C10_THROW_ERROR(ValueError, c10::str(what, " ", *excess));
 }
 
 void throw_malformed(std::string_view what, const Json::exception& error) {

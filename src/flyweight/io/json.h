@@ -11,8 +11,6 @@ using Json = nlohmann::json;
 /// The text of a configuration or index file, in UTF-8 even if it was saved as UTF-16.
 std::string read_small_file(const std::filesystem::path& path);
 
-/// Copying a value recurses, so deep nesting would overflow the stack. And a parsed value takes
-/// some thirty times the memory of its shortest text.
 void require_within_limits(std::string_view text, std::string_view what);
 
 [[noreturn]] void throw_malformed(std::string_view what, const Json::exception& error);

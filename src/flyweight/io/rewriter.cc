@@ -17,7 +17,8 @@ constexpr std::int64_t kRunValues = 1 << 22;
 constexpr std::int64_t kMostMappedBytes = 160 << 20;
 
 bool same_storage(const Weight& a, const Weight& b) {
-  return a.format() == b.format() && a.scaling() == b.scaling();
+  return a.format() == b.format() && a.scaling() == b.scaling() &&
+         a.layout().rotation == b.layout().rotation;
 }
 
 /// ComfyUI's current layout cannot mix with the older ones, so it is all or nothing.

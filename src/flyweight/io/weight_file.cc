@@ -19,6 +19,7 @@ constexpr std::array<std::string_view, 4> kScales{"weight_scale", "scale_weight"
 /// Products that round their inputs measure each token instead.
 constexpr std::array<std::string_view, 2> kInputScales{"input_scale", "scale_input"};
 
+constexpr std::int64_t kUsualTileSize = 128;
 constexpr std::int64_t kMostTileSize = 1 << 16;
 constexpr std::int64_t kMostRotation = 1 << 16;
 
@@ -74,7 +75,12 @@ bool find_tiles(at::IntArrayRef grid, std::int64_t declared_size, Layout& layout
   if (declared_size != 0) return covers(declared_size, declared_size);
   // No two powers of two give the same grid, unless it has one tile.
   for (std::int64_t size = kernels::kLeastTileColumns; size <= kMostTileSize; size *= 2) {
-    if (covers(size, size)) return true;
+    if (!covers(size, size)) continue;
+    // Tiles of another size may fit exactly. Only the usual size is then a safe guess.
+    const std::int64_t even = layout.shape[1] / std::max<std::int64_t>(1, grid[1]);
+    const bool has_rival = even != size && even % kernels::kLeastTileColumns == 0 &&
+                           layout.shape[0] == grid[0] * even && layout.shape[1] == grid[1] * even;
+    return size == kUsualTileSize || !has_rival;
   }
   return false;
 }
@@ -97,7 +103,8 @@ Scaling scaling_of(const Checkpoint& checkpoint, const std::string& name, const 
       ValueError,
       c10::str("In ", checkpoint.path().string(), ", ", name, " is ", scale.type_name, " of shape ",
                at::IntArrayRef(scale.shape), ". A weight of shape ", at::IntArrayRef(layout.shape),
-               " needs one floating-point scale, one a row, or one a tile."));
+               " needs one floating-point scale, one a row, or one a tile, with the tiles' size as "
+               "`group_size` in its marker unless that is 128."));
 }
 
 /// Before scales and rotations. Nullopt for a tensor that is no weight.

@@ -11,32 +11,30 @@
 namespace flyweight {
 namespace {
 
-// Below these, rearranging the picture and the filter costs more than the faster products save.
-constexpr std::int64_t kLeastChannels = 96;
-constexpr std::int64_t kLeastPixels = 256;
+/// With fewer, rearranging the picture and the filter costs more than the faster products save.
+std::int64_t least_channels(at::ScalarType type) {
+  return type == at::kBFloat16 && kernels::has_bf16_dot_products() ? 768 : 96;
+}
 
 /// [outputs, height * width * inputs], still as codes if they can be moved one by one.
 Weight with_inputs_innermost(const Recipe& weight) {
   const bool as_stored = weight.is_bare() && weight.base.device().is_cpu() &&
                          kernels_can_read(weight.base) && !as_matrix(weight.base).is_packed();
   const Weight source = as_stored ? weight.base : Weight(weight.values(at::kFloat, at::kCPU));
-  const at::Tensor& codes = source.codes();
-  const at::Tensor bits = codes.element_size() == 1 ? codes.view(at::kByte) : codes;
-  return Weight(bits.permute({0, 2, 3, 1}).flatten(1).view(codes.scalar_type()), source.scales());
+  return Weight(source.bits().permute({0, 2, 3, 1}).flatten(1).view(source.codes().scalar_type()),
+                source.scales());
 }
 
 }  // namespace
 
 bool convolution_suits_cpu(const at::Tensor& input, at::IntArrayRef filter,
                            std::array<std::int64_t, 2> padding) {
-  const bool is_faster =
-      input.scalar_type() == at::kFloat ||
-      (input.scalar_type() == at::kBFloat16 && !kernels::has_bf16_dot_products());
-  return is_faster && input.is_cpu() && input.dim() == 4 && filter.size() == 4 &&
-         input.size(1) == filter[1] && std::min(filter[0], filter[1]) >= kLeastChannels &&
-         filter[2] * filter[3] > 1 && input.numel() / input.size(1) >= kLeastPixels &&
-         std::min(padding[0], padding[1]) >= 0 && input.size(2) + 2 * padding[0] >= filter[2] &&
-         input.size(3) + 2 * padding[1] >= filter[3];
+  const at::ScalarType type = input.scalar_type();
+  return (type == at::kFloat || type == at::kBFloat16) && input.is_cpu() && input.dim() == 4 &&
+         filter.size() == 4 && input.size(1) == filter[1] &&
+         std::min(filter[0], filter[1]) >= least_channels(type) && filter[2] * filter[3] > 1 &&
+         input.numel() > 0 && std::min(padding[0], padding[1]) >= 0 &&
+         input.size(2) + 2 * padding[0] >= filter[2] && input.size(3) + 2 * padding[1] >= filter[3];
 }
 
 at::Tensor convolution_on_cpu(const at::Tensor& input, const Recipe& weight, const at::Tensor& bias,

@@ -17,14 +17,12 @@ constexpr int kAda = 89;
 constexpr std::int64_t kMostInt8Width = 1 << 17;
 
 // Below these sizes the CPU's precise kernels measure faster.
-constexpr std::int64_t kLeastCpuTokens = 17;
-constexpr std::int64_t kLeastCpuWidth = 512;
-
-bool is_int8(const Weight& weight) { return traits(weight.format()).code_type == at::kChar; }
+constexpr std::int64_t kLeastCpuTokens = 128;
+constexpr std::int64_t kLeastCpuWidth = 1024;
 
 std::optional<std::string_view> cpu_obstacle(const Weight& weight, std::int64_t tokens,
                                              const DeviceFacts& device) {
-  if (!is_int8(weight)) return "the CPU has no FP8 products";
+  if (!traits(weight.format()).is_int8()) return "the CPU has no FP8 products";
   if (!device.has_fast_int8) return "this processor's INT8 products are no faster";
   if (tokens < kLeastCpuTokens || std::min(weight.shape()[0], weight.shape()[1]) < kLeastCpuWidth) {
     return "at this size the CPU's precise product is faster";
@@ -34,7 +32,7 @@ std::optional<std::string_view> cpu_obstacle(const Weight& weight, std::int64_t 
 
 std::optional<std::string_view> cuda_obstacle(const Weight& weight, const DeviceFacts& device) {
   if (device.cuda_capability < kTuring) return "Flyweight was built without kernels for this GPU";
-  if (!is_int8(weight) && device.cuda_capability < kAda) {
+  if (!traits(weight.format()).is_int8() && device.cuda_capability < kAda) {
     return "this GPU has no FP8 tensor cores; int8 weights would use its INT8 ones";
   }
   if (weight.shape()[0] % 16 != 0 || weight.shape()[1] % 16 != 0) {
@@ -66,7 +64,7 @@ std::optional<std::string_view> fast_product_obstacle(const Weight& weight,
   if (weight.layout().rotation > kernels::kMostRotation) return "its rotation is wider than 256";
   if (!is_activation_type(input_type)) return "the input is not f32, bf16 or f16";
   if (tokens == 0 || c10::multiply_integers(weight.shape()) == 0) return "the product is empty";
-  if (is_int8(weight) && weight.shape()[1] > kMostInt8Width)
+  if (traits(weight.format()).is_int8() && weight.shape()[1] > kMostInt8Width)
     return "its sums could overflow an int32";
   if (device.type == at::kCPU) return cpu_obstacle(weight, tokens, device);
   if (device.type == at::kCUDA) return cuda_obstacle(weight, device);
@@ -75,13 +73,14 @@ std::optional<std::string_view> fast_product_obstacle(const Weight& weight,
 
 TokenFormat token_format_for(const Weight& weight) {
   // E5M2 weights too: tensor cores refuse two E5M2 factors, and E4M3 is the finer.
-  return {is_int8(weight) ? at::kChar : at::kFloat8_e4m3fn, weight.layout().rotation};
+  return {traits(weight.format()).is_int8() ? at::kChar : at::kFloat8_e4m3fn,
+          weight.layout().rotation};
 }
 
 void fast_product(const RoundedInput& input, const Weight& weight, const at::Tensor& bias,
                   const at::Tensor& addend, const at::Tensor& output) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  const bool integer = is_int8(weight);
+  const bool integer = traits(weight.format()).is_int8();
   const at::Tensor one =
       integer && weight.scales().defined() ? at::Tensor() : input.scales().new_ones({});
   // Scales wait for the last pass, since FP8 products with a scale a row can take twice as long.

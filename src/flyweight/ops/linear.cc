@@ -1,5 +1,6 @@
 #include "flyweight/ops/linear.h"
 
+#include <ATen/ops/addcmul.h>
 #include <ATen/ops/linear.h>
 
 #include "flyweight/adapters/algebras/lora.h"
@@ -88,6 +89,36 @@ at::Tensor linear_with_kernel(const at::Tensor& input, const Recipe& weight,
   return output;
 }
 
+/// The weight's axis, if its last step only scales along one.
+std::optional<std::int64_t> last_gain_axis(const Recipe& weight) {
+  if (weight.steps.empty() || weight.base.shape() != weight.shape) return std::nullopt;
+  const Edit& edit = *weight.steps.back().edit;
+  if (!edit.pieces.empty() || edit.transposed || edit.width) return std::nullopt;
+  return edit.patch.algebra->gain_axis(edit.patch);
+}
+
+Recipe without_last_step(Recipe weight) {
+  weight.steps.pop_back();
+  return weight;
+}
+
+/// Scales the input or the output in place of the weight.
+at::Tensor linear_with_gain(const LinearInput& input, const Recipe& weight, const at::Tensor& bias,
+                            std::int64_t axis) {
+  const at::Tensor& values = input.values();
+  const auto& [edit, strength] = weight.steps.back();
+  std::array<std::int64_t, 2> shape{1, 1};
+  shape.at(axis) = weight.shape[axis];
+  const at::Tensor ones =
+      values.new_ones(shape, at::promoteTypes(values.scalar_type(), at::kFloat));
+  const at::Tensor gain = edit->patch.algebra->apply(edit->patch, ones, strength).flatten();
+  if (axis == 1)
+    return linear(values.mul(gain).to(values.scalar_type()), without_last_step(weight), bias);
+  at::Tensor output = linear(input, without_last_step(weight), {});
+  return bias.defined() ? at::addcmul_out(output, bias.to(values.device()), output, gain)
+                        : output.mul_(gain);
+}
+
 }  // namespace
 
 std::string LinearPath::text() const {
@@ -99,6 +130,8 @@ std::string LinearPath::text() const {
 
 LinearPath choose_path(const Recipe& weight, at::ScalarType input_type, std::int64_t tokens,
                        at::Device device) {
+  if (last_gain_axis(weight))
+    return choose_path(without_last_step(weight), input_type, tokens, device);
   constexpr std::string_view kRebuilt = "an adapter that is not a LoRA or LoKr rebuilds the weight";
   const bool rebuilt = !weight.is_sum_of_products();
   LinearPath path{LinearPath::Kind::kDecoded};
@@ -120,6 +153,7 @@ at::Tensor linear(const LinearInput& input, const Recipe& weight, const at::Tens
   const at::Tensor& values = input.values();
   check_shapes(values, weight, bias);
   require_values(weight, values.device());
+  if (const auto axis = last_gain_axis(weight)) return linear_with_gain(input, weight, bias, *axis);
   if (!weight.is_sum_of_products()) {
     const at::ScalarType wide = at::promoteTypes(values.scalar_type(), at::kFloat);
     return linear(input, Recipe{Weight(weight.values(wide, values.device()))}, bias);

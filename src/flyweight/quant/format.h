@@ -48,6 +48,7 @@ struct FormatTraits {
 
   /// Such a format is read and never written.
   [[nodiscard]] bool has_blocks() const { return encoding && kernels::has_blocks(*encoding); }
+  [[nodiscard]] bool is_int8() const { return code_type == c10::kChar; }
   [[nodiscard]] bool quantized() const { return !marker_name.empty(); }
 };
 

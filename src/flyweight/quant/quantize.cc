@@ -16,8 +16,6 @@ std::vector<kernels::RowExtent> measure_rows(const Weight& weight) {
   return extents;
 }
 
-bool is_int8(Format format) { return traits(format).code_type == at::kChar; }
-
 bool cpu_reads(const Weight& weight) {
   return weight.device().is_cpu() && kernels_can_read(weight);
 }
@@ -40,7 +38,7 @@ at::Tensor scales_from_peaks(at::Tensor peaks, at::Tensor has_nan, Quantization 
   }
   at::Tensor scales = scales_for_peaks(peaks, target.format);
   // INT8 has no code for NaN, and a damaged weight must not come out looking sound.
-  if (is_int8(target.format)) scales.masked_fill_(has_nan, NAN);
+  if (traits(target.format).is_int8()) scales.masked_fill_(has_nan, NAN);
   return scales;
 }
 
@@ -50,7 +48,7 @@ Quantization::Quantization(Format format, std::optional<Scaling> scaling)
     : format(format), scaling(scaling.value_or(traits(format).default_scaling)) {
   TORCH_CHECK_VALUE(traits(format).quantized() || this->scaling == Scaling::kNone,
                     traits(format).name, " takes no scale. Only 8-bit formats do.");
-  TORCH_CHECK_VALUE(!is_int8(format) || this->scaling != Scaling::kNone,
+  TORCH_CHECK_VALUE(!traits(format).is_int8() || this->scaling != Scaling::kNone,
                     "int8 needs a scale. Use row or tensor.");
 }
 
@@ -170,7 +168,7 @@ Weight encode_with_aten(const Weight& source, Format format, const at::Tensor& s
   if (scales.defined()) values.div_(along_rows(scales, values.dim()));
   // Whether a cast saturates depends on the type and on torch's version.
   values.clamp_(-traits(format).largest_code, traits(format).largest_code);
-  if (is_int8(format)) values.round_().nan_to_num_(0);
+  if (traits(format).is_int8()) values.round_().nan_to_num_(0);
   return {values.to(traits(format).code_type), scales, source.layout().as(format)};
 }
 

@@ -129,9 +129,7 @@ Weight Weight::select_rows(const at::Tensor& indices) const {
   const at::Tensor rows = indices.to(device());
   Layout layout = layout_;
   layout.shape.front() = rows.numel();
-  // Not every device can index FP8.
-  const at::Tensor bits = codes_.element_size() == 1 ? codes_.view(at::kByte) : codes_;
-  const at::Tensor codes = bits.index_select(0, rows).view(codes_.scalar_type());
+  const at::Tensor codes = bits().index_select(0, rows).view(codes_.scalar_type());
   at::Tensor scales = scaling() == Scaling::kRow ? scales_.index_select(0, rows) : scales_;
   if (scaling() == Scaling::kTile) {
     scales = scales_.index_select(0, rows.floor_divide(std::exchange(layout.tile_rows, 1)));

@@ -43,6 +43,10 @@ class Weight {
 
   /// Contiguous.
   [[nodiscard]] const at::Tensor& codes() const { return codes_; }
+  /// The codes, as bytes if they have one each: torch cannot index or unpickle FP8 everywhere.
+  [[nodiscard]] at::Tensor bits() const {
+    return codes_.element_size() == 1 ? codes_.view(at::kByte) : codes_;
+  }
   /// f32 of shape [], [rows] or [tiles down, tiles across], or undefined.
   [[nodiscard]] const at::Tensor& scales() const { return scales_; }
 

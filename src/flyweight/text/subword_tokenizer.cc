@@ -86,13 +86,14 @@ class SubwordTokenizer final : public Tokenizer {
  public:
   SubwordTokenizer(std::unique_ptr<SubwordModel> model, const TokenizerSettings& settings,
                    bool marks_start)
-      : model_(std::move(model)), most_tokens_(settings.most_tokens), size_(model_->size()) {
+      : model_(std::move(model)), most_tokens_(settings.most_tokens) {
+    std::int64_t next_id = model_->size();
     std::map<std::string, std::int64_t> ids;
     AddedById raw;
     AddedById normalized;
     for (AddedToken& token : all_added_tokens(settings)) {
       const std::optional<std::int64_t> known = model_->find(token.content);
-      const std::int64_t id = ids[token.content] = known ? *known : size_++;
+      const std::int64_t id = ids[token.content] = known ? *known : next_id++;
       if (token.normalized) token.content = model_->normalize(token.content);
       (token.normalized ? normalized : raw).emplace_back(id, token);
     }
@@ -122,8 +123,6 @@ class SubwordTokenizer final : public Tokenizer {
   }
 
   [[nodiscard]] std::optional<std::int64_t> most_tokens() const override { return most_tokens_; }
-  [[nodiscard]] std::int64_t vocabulary_size() const override { return size_; }
-  [[nodiscard]] std::int64_t end_token() const override { return end_; }
 
  private:
   void require_length(std::int64_t length) const {
@@ -137,7 +136,6 @@ class SubwordTokenizer final : public Tokenizer {
 
   std::unique_ptr<SubwordModel> model_;
   std::optional<std::int64_t> most_tokens_;
-  std::int64_t size_;
   AddedTokenFinder raw_tokens_;
   AddedTokenFinder normalized_tokens_;
   std::vector<std::int64_t> start_;  ///< one id or none

@@ -26,11 +26,6 @@ class Tokenizer {
 
   /// `model_max_length`, if the folder gives a real one.
   [[nodiscard]] virtual std::optional<std::int64_t> most_tokens() const = 0;
-
-  /// One more than the highest id, added tokens included.
-  [[nodiscard]] virtual std::int64_t vocabulary_size() const = 0;
-
-  [[nodiscard]] virtual std::int64_t end_token() const = 0;
 };
 
 /// Reads tokenizer.json, or else vocab.json and merges.txt.

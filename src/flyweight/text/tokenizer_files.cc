@@ -4,30 +4,11 @@
 #include <fstream>
 #include <stdexcept>
 
+#include "flyweight/text/json_limits.h"
+
 namespace flyweight::tokenizing {
 
 namespace fs = std::filesystem;
-
-namespace {
-
-/// Copying a value recurses, so deep nesting would overflow the stack.
-void require_shallow(const fs::path& path, std::string_view text) {
-  constexpr int kMostDepth = 64;
-  int depth = 0;
-  bool in_string = false;
-  for (std::size_t i = 0; i < text.size(); ++i) {
-    if (text[i] == '"') in_string = !in_string;
-    if (in_string) {
-      if (text[i] == '\\') ++i;
-    } else if (text[i] == ']' || text[i] == '}') {
-      --depth;
-    } else if ((text[i] == '[' || text[i] == '{') && ++depth > kMostDepth) {
-      refuse_damaged(path, "it nests more than " + std::to_string(kMostDepth) + " deep");
-    }
-  }
-}
-
-}  // namespace
 
 void refuse(const fs::path& path, const std::string& problem) {
   throw std::invalid_argument(path.string() + " " + problem);
@@ -68,7 +49,7 @@ std::string read_file(const fs::path& path) {
 
 Json parse_object(const fs::path& path) {
   const std::string text = read_file(path);
-  require_shallow(path, text);
+  if (const auto excess = json_excess(text)) refuse(path, *excess);
   Json parsed = Json::parse(text);
   if (!parsed.is_object()) refuse_damaged(path, "it is not a JSON object");
   return parsed;

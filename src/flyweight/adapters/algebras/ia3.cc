@@ -42,6 +42,10 @@ class Ia3 : public Algebra {
     return weight.mul_(gain.mul(strength).add_(1));
   }
 
+  [[nodiscard]] std::optional<std::int64_t> gain_axis(const Patch& patch) const override {
+    return axis(patch);
+  }
+
   [[nodiscard]] bool keeps_zero() const override { return true; }
 
  private:

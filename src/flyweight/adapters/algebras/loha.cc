@@ -42,10 +42,16 @@ class Loha : public Algebra {
 
   [[nodiscard]] at::Tensor apply(const Patch& patch, at::Tensor weight,
                                  double strength) const override {
-    const auto factor = [&](const std::string& n) {
-      return patch.as("up" + n, weight).mm(patch.as("down" + n, weight));
-    };
-    as_rows(weight).addcmul_(factor("1"), factor("2"), strength * patch.scale);
+    const at::Tensor up1 = patch.as("up1", weight), down1 = patch.as("down1", weight);
+    const at::Tensor up2 = patch.as("up2", weight), down2 = patch.as("down2", weight);
+    const at::Tensor rows = as_rows(weight);
+    // On the CPU, runs of rows keep both products small enough for the allocator to reuse.
+    constexpr std::int64_t kRunValues = 1 << 22;
+    const std::int64_t run = 1 + (weight.is_cpu() ? kRunValues / (1 + rows.size(1)) : rows.size(0));
+    for (std::int64_t row = 0; row < rows.size(0); row += run) {
+      const auto part = [&](const at::Tensor& matrix) { return matrix.slice(0, row, row + run); };
+      part(rows).addcmul_(part(up1).mm(down1), part(up2).mm(down2), strength * patch.scale);
+    }
     return weight;
   }
 

@@ -119,7 +119,8 @@ bool pack_key_block(const AttentionHead& head, int64_t first_key, ValueRows& val
   const MatrixView keys = head.key.slice(first_key, block.keys);
   for (int64_t key = 0; key < block.keys; key += kPanelRows) {
     WeightPanel& panel = block.panels[key / kPanelRows];
-    if (!pack_panel(keys, key, 0, panel)) return false;
+    PanelPrefetcher idle;
+    if (!pack_panel(keys, key, 0, panel, nullptr, idle)) return false;
     include_panel(panel, panel_vectors(block.keys - key), words_for(keys.columns),
                   block.coarseness);
   }

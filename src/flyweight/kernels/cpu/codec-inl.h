@@ -221,6 +221,9 @@ struct Packed {
 /// Decodes `count` values of any matrix's row, from a multiple of 256 on, and pads them to a chunk.
 void unpack(const MatrixView& matrix, int64_t row, int64_t first, int64_t count, float* values);
 
+/// The product of one row of blocks with aligned values.
+float dot_blocks(const MatrixView& matrix, int64_t row, const float* values);
+
 /// Calls `body` with what reads this matrix: its codec, or Packed.
 template <class Body>
 HWY_INLINE void with_reader(const MatrixView& matrix, const Body& body) {

@@ -86,12 +86,16 @@ HWY_INLINE void add_rows(const FloatProduct::Input& input, int64_t tokens, const
   }
 }
 
-/// A packed weight passes through the first-level cache in f32.
+/// For several tokens, a packed weight passes through the first-level cache in f32.
 template <>
 HWY_INLINE void add_rows<Packed>(const FloatProduct::Input& input, int64_t tokens,
                                  const MatrixView& weight, int64_t first_row, float* sums) {
   HWY_ALIGN float values[kDotRows][Packed::kRunValues + kLanes];
   const int64_t rows = std::min<int64_t>(kDotRows, weight.rows - first_row);
+  if (tokens == 1 && has_blocks(weight.encoding) && weight.rotation == 1) {
+    for (int64_t r = 0; r < rows; ++r) sums[r] += dot_blocks(weight, first_row + r, input.values);
+    return;
+  }
   for (int64_t first = 0; first < weight.columns; first += Packed::kRunValues) {
     const int64_t count = std::min(Packed::kRunValues, weight.columns - first);
     const int64_t first_byte = bytes_for(weight.encoding, first);

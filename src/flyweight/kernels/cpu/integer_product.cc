@@ -29,32 +29,6 @@ struct Workspace {
   bool winograd;
 };
 
-/// Fetches the codes of the panel that comes next, a few rows for each tile of the present one.
-class PanelPrefetcher {
- public:
-  PanelPrefetcher(const MatrixView& weight, int64_t first_row, int64_t block)
-      : weight_(weight),
-        row_(first_row),
-        end_row_(std::min(first_row + kPanelRows, weight.rows)),
-        first_byte_(bytes_for(weight.encoding, block * kBlockValues)),
-        end_byte_(
-            bytes_for(weight.encoding, std::min((block + 1) * kBlockValues, weight.columns))) {}
-
-  void advance(int64_t rows) {
-    for (const int64_t end = std::min(row_ + rows, end_row_); row_ < end; ++row_) {
-      const std::byte* data = weight_.row(row_);
-      for (int64_t byte = first_byte_; byte < end_byte_ + 63; byte += 64) {
-        __builtin_prefetch(data + byte, 0, 2);
-      }
-    }
-  }
-
- private:
-  const MatrixView& weight_;
-  int64_t row_, end_row_;
-  int64_t first_byte_, end_byte_;
-};
-
 HWY_INLINE void add_outliers(const IntegerProduct::Outlier* outliers, int count,
                              const ExactColumns& exact, int64_t vectors, PanelSums& sums) {
   for (int64_t lane = 0; lane < vectors * kLanes; lane += kLanes) {
@@ -73,7 +47,12 @@ bool multiply_panel(const IntegerSum::Term& term, Range tokens, int64_t first_ro
   const IntegerProduct::Input& input = term.input;
   ExactColumns& exact = workspace.exact;
   exact.wanted = input.outlier_columns + block * kColumnMaskWords;
-  if (!pack_panel(term.weight, first_row, block, workspace.panel, &exact)) return false;
+  // With few tokens most of the time goes to packing, so the fetching must overlap that too.
+  PanelPrefetcher idle;
+  constexpr int64_t kFewTokens = 128;
+  if (!pack_panel(term.weight, first_row, block, workspace.panel, &exact,
+                  tokens.count < kFewTokens ? next : idle))
+    return false;
 
   const bool has_outliers = std::any_of(exact.wanted, exact.wanted + kColumnMaskWords,
                                         [](std::uint64_t bits) { return bits != 0; });

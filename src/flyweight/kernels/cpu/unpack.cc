@@ -66,6 +66,29 @@ HWY_NOINLINE void decode_blocks(const std::byte* HWY_RESTRICT data, int64_t coun
   }
 }
 
+template <Encoding kEncoding>
+HWY_NOINLINE float dot_blocks_of(const std::byte* data, int64_t count, const float* values) {
+  constexpr BlockSize kSize = block_size(kEncoding);
+  constexpr int64_t kAheadBytes = 4096;
+  const auto* block = reinterpret_cast<const std::uint8_t*>(data);
+  Floats sums[4] = {splat(0.0F), splat(0.0F), splat(0.0F), splat(0.0F)};
+  for (int64_t first = 0; first < count; first += kSize.values, block += kSize.bytes) {
+    for (int byte = 0; byte < kSize.bytes; byte += 64)
+      __builtin_prefetch(block + byte + kAheadBytes);
+    HWY_UNROLL(16)
+    for (int i = 0; i < kSize.values; i += kLanes) {
+      // The sums take turns, so that no addition waits for the one before.
+      const Floats sum = hn::MulAdd(block_values<kEncoding>(block, i),
+                                    hn::Load(F32(), values + first + i), sums[0]);
+      sums[0] = sums[1];
+      sums[1] = sums[2];
+      sums[2] = sums[3];
+      sums[3] = sum;
+    }
+  }
+  return sum_of(hn::Add(hn::Add(sums[0], sums[1]), hn::Add(sums[2], sums[3])));
+}
+
 template <class Codec>
 HWY_NOINLINE void decode_scaled(const MatrixView& matrix, int64_t row, int64_t first, int64_t count,
                                 float* values) {
@@ -107,6 +130,14 @@ HWY_INLINE void rotate_digit(float* values, int64_t count) {
 }
 
 }  // namespace
+
+float dot_blocks(const MatrixView& matrix, int64_t row, const float* values) {
+  float sum = 0;
+  with_encoding<Encoding::kQ8_0>(matrix.encoding, [&](auto encoding) {
+    sum = dot_blocks_of<encoding>(matrix.row(row), matrix.columns, values);
+  });
+  return sum;
+}
 
 void unpack(const MatrixView& matrix, int64_t row, int64_t first, int64_t count, float* values) {
   if (has_blocks(matrix.encoding)) {

@@ -32,6 +32,33 @@ struct alignas(64) ExactColumns {
   const std::uint64_t* wanted;  ///< a bit for each column
 };
 
+/// Fetches the codes of the panel that comes next, a few rows at a time.
+class PanelPrefetcher {
+ public:
+  PanelPrefetcher() = default;
+  PanelPrefetcher(const MatrixView& weight, int64_t first_row, int64_t block)
+      : weight_(&weight),
+        row_(first_row),
+        end_row_(std::min(first_row + kPanelRows, weight.rows)),
+        first_byte_(bytes_for(weight.encoding, block * kBlockValues)),
+        end_byte_(
+            bytes_for(weight.encoding, std::min((block + 1) * kBlockValues, weight.columns))) {}
+
+  HWY_INLINE void advance(int64_t rows) {
+    for (const int64_t end = std::min(row_ + rows, end_row_); row_ < end; ++row_) {
+      const std::byte* data = weight_->row(row_);
+      for (int64_t byte = first_byte_; byte < end_byte_ + 63; byte += 64) {
+        __builtin_prefetch(data + byte, 0, 2);
+      }
+    }
+  }
+
+ private:
+  const MatrixView* weight_ = nullptr;
+  int64_t row_ = 0, end_row_ = 0;
+  int64_t first_byte_ = 0, end_byte_ = 0;
+};
+
 /// Moves element (i, j) of a square of vectors to (j, i).
 HWY_INLINE void transpose(Ints (&square)[kLanes]) {
   HWY_UNROLL(4)
@@ -67,9 +94,10 @@ HWY_INLINE Magnitudes reduce_each(Magnitudes (&rows)[kLanes]) {
 /// `words_at(r, offset)` gives the words of one chunk of the vector's row r.
 template <class WordsAt>
 HWY_INLINE void fill_panel_vector(int64_t count, int64_t lane, const WordsAt& words_at,
-                                  WeightPanel& panel) {
+                                  WeightPanel& panel, PanelPrefetcher& next) {
   Ints self_products[2] = {splat(0), splat(0)};
   for (int64_t offset = 0; offset < count; offset += kChunkValues) {
+    next.advance(1);
     Ints square[kLanes];
     HWY_UNROLL(16)
     for (int64_t r = 0; r < kLanes; ++r) square[r] = words_at(r, offset);
@@ -100,7 +128,7 @@ HWY_INLINE void fill_exact_columns(int64_t lane, const ValueAt& value_at, ExactC
 /// INT8 codes are words as they are: a block's norm is at most 2048. For blocks of whole chunks.
 inline HWY_NOINLINE void widen_panel_vector(const MatrixView& weight, int64_t first_row,
                                             int64_t block, int64_t lane, WeightPanel& panel,
-                                            ExactColumns* exact) {
+                                            ExactColumns* exact, PanelPrefetcher& next) {
   const int64_t first = block * kBlockValues;
   const std::byte* codes[kLanes];
   for (int64_t r = 0; r < kLanes; ++r) {
@@ -113,7 +141,7 @@ inline HWY_NOINLINE void widen_panel_vector(const MatrixView& weight, int64_t fi
     const Ints high = hn::PromoteTo(I32(), load_as<std::int8_t>(codes[r] + offset + kLanes, F32()));
     return hn::OrAnd(hn::ShiftLeft<16>(high), low, splat(0xFFFF));
   };
-  fill_panel_vector(std::min(kBlockValues, weight.columns - first), lane, words_at, panel);
+  fill_panel_vector(std::min(kBlockValues, weight.columns - first), lane, words_at, panel, next);
   fill_exact_columns(
       lane,
       [&](int64_t r, int64_t column) {
@@ -127,7 +155,8 @@ inline HWY_NOINLINE void widen_panel_vector(const MatrixView& weight, int64_t fi
 /// `first_row`. Returns false if they cannot be rounded.
 template <class Codec>
 HWY_NOINLINE bool pack_panel_vector(const MatrixView& weight, int64_t first_row, int64_t block,
-                                    int64_t lane, WeightPanel& panel, ExactColumns* exact) {
+                                    int64_t lane, WeightPanel& panel, ExactColumns* exact,
+                                    PanelPrefetcher& next) {
   const int64_t first = block * kBlockValues;
   const int64_t count = std::min(kBlockValues, weight.columns - first);
   HWY_ALIGN float values[kLanes][kBlockValues + kLanes];  // padded against cache-set conflicts
@@ -135,6 +164,7 @@ HWY_NOINLINE bool pack_panel_vector(const MatrixView& weight, int64_t first_row,
   Magnitudes magnitudes[kLanes];
   for (int64_t r = 0; r < kLanes; ++r) {
     const int64_t row = std::min(first_row + r, weight.rows - 1);  // past the end, repeat the last
+    next.advance(r % 2);
     magnitudes[r] = decode_block<Codec>(weight, row, first, count, values[r]);
     gains[r] = gain_of<Codec>(weight, row);
   }
@@ -147,7 +177,7 @@ HWY_NOINLINE bool pack_panel_vector(const MatrixView& weight, int64_t first_row,
   const auto words_at = [&](int64_t r, int64_t offset) __attribute__((always_inline)) {
     return round_to_words(values[r] + offset, values[r] + offset + kLanes, splat(inverse_steps[r]));
   };
-  fill_panel_vector(count, lane, words_at, panel);
+  fill_panel_vector(count, lane, words_at, panel, next);
   fill_exact_columns(
       lane, [&](int64_t r, int64_t column) { return values[r][column] * gains[r]; }, exact);
   return true;
@@ -160,18 +190,18 @@ HWY_INLINE int64_t panel_vectors(int64_t rows_left) {
 
 /// Packs one block of the weight rows from `first_row` on. False if they cannot be rounded.
 HWY_INLINE bool pack_panel(const MatrixView& weight, int64_t first_row, int64_t block,
-                           WeightPanel& panel, ExactColumns* exact = nullptr) {
+                           WeightPanel& panel, ExactColumns* exact, PanelPrefetcher& next) {
   const int64_t lanes = panel_vectors(weight.rows - first_row) * kLanes;
   if (weight.encoding == Encoding::kInt8 && !weight.is_packed() &&
       weight.columns % kChunkValues == 0) {
     for (int64_t lane = 0; lane < lanes; lane += kLanes)
-      widen_panel_vector(weight, first_row + lane, block, lane, panel, exact);
+      widen_panel_vector(weight, first_row + lane, block, lane, panel, exact, next);
     return true;
   }
   bool usable = true;
   with_reader(weight, [&]<class Codec>(Codec) {
     for (int64_t lane = 0; usable && lane < lanes; lane += kLanes) {
-      usable = pack_panel_vector<Codec>(weight, first_row + lane, block, lane, panel, exact);
+      usable = pack_panel_vector<Codec>(weight, first_row + lane, block, lane, panel, exact, next);
     }
   });
   return usable;
