@@ -177,7 +177,6 @@ void bind_live_weights(py::module_& module) {
            })
       .def("unmerge", [](LiveWeight& w) { w.set_merged(nullptr); })
       .def("remove_edits", &LiveWeight::remove_edits)
-      .def("update_siblings", &LiveWeight::update_siblings)
       .def("to", &LiveWeight::to, WithoutGil())
       .def("__reduce__", [](const py::object& self) {
         std::vector<Edit> edits;
@@ -187,6 +186,9 @@ void bind_live_weights(py::module_& module) {
       });
 
   module.def("check_matmul", [](const std::string& text) { parse_matmul(text); });
+  module.def("update_siblings", [](const LiveWeights& weights) {
+    for (const auto& [name, weight] : weights) weight->update_siblings(weights);
+  });
   module.def("make_handle", make_handle);
   module.def("weight_of", weight_of);
 }

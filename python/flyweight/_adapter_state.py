@@ -60,9 +60,7 @@ class State:
     def refresh(self) -> None:
         weights = self.weights()
         for entry in self.entries.values():
-            as_bound = {entry.prefix + name: weights[name] for name in entry.places}
-            for weight in as_bound.values():
-                weight.update_siblings(as_bound)
+            _core.update_siblings({entry.prefix + name: weights[name] for name in entry.places})
         self.sync_merged()
 
     def sync_merged(self, progress: Progress | None = None) -> _core.MergeQuality:

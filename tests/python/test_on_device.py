@@ -35,7 +35,7 @@ def never_waiting_for(device):
             torch.cuda.set_sync_debug_mode("default")
 
 
-def layers(count=1, width=512):
+def layers(count=1, width=1024):
     return nn.Sequential(*(nn.Linear(width, width) for _ in range(count)))
 
 
@@ -63,7 +63,7 @@ def test_fast_products_keep_live_loras_and_never_wait(device, format):
         exact = with_lora(exact, lora, 0.8)
     assert fw.storage(model).paths == report.paths
 
-    x = torch.randn(2, 40, 512)
+    x = torch.randn(2, 70, 1024)
     there = x.to(device)
     model(there)
     with never_waiting_for(device):
@@ -140,7 +140,7 @@ def test_streaming_gives_the_resident_bits_and_never_waits(device, matmul, merge
     fw.quantize(source, "int8")
     fw.save(source, file)
     lora = lora_for(source, map(str, range(48)), rank=1, size=0.03)
-    x = torch.randn(40, 512, device=device)
+    x = torch.randn(140, 1024, device=device)
     outputs = []
     for streams in (False, True):
         with fw.empty():

@@ -15,6 +15,7 @@
 #include "flyweight/ops/linear.h"
 #include "flyweight/pipeline/schedule.h"
 #include "flyweight/quant/devices.h"
+#include "flyweight/quant/output_recycler.h"
 
 namespace flyweight {
 namespace {
@@ -165,7 +166,9 @@ class FluxPipeline::Parts {
   /// From noise to latents, both [1, channels, height, width].
   at::Tensor sample(const at::Tensor& noise, const Flux::Conditioning& conditioning,
                     std::span<const double> sigmas, const Progress& progress) {
-    stages_->enter(kTransformer);
+    // What is spare on a GPU says nothing about the host.
+    const std::int64_t spare_bytes = stages_->enter(kTransformer);
+    const OutputRecycler recycler(flux.device().is_cpu() ? spare_bytes : 0);
     const at::Tensor patches =
         at::pixel_unshuffle(noise, kPatch).squeeze(0);  // [channels, rows, columns]
     const Flux::Positions positions =

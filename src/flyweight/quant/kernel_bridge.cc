@@ -9,6 +9,7 @@
 
 #include "flyweight/kernels/cpu/scratch.h"
 #include "flyweight/quant/devices.h"
+#include "flyweight/quant/output_recycler.h"
 
 namespace flyweight {
 namespace {
@@ -74,9 +75,7 @@ kernels::MutableMatrix as_matrix(const Weight& weight) {
 
 at::Tensor kernel_output(at::IntArrayRef shape, at::ScalarType type, at::Device device) {
   if (!device.is_cpu()) return at::empty(shape, at::dtype(type).device(device));
-  at::Tensor output = at::detail::empty_cpu(shape, type);
-  kernels::prefer_huge_pages(output.data_ptr(), output.nbytes());
-  return output;
+  return OutputRecycler::empty(shape, type);
 }
 
 at::Tensor weight_storage(at::IntArrayRef shape, at::ScalarType type, at::Device device) {
