@@ -5,6 +5,7 @@ foreach(library c10 torch torch_cpu torch_python)
     add_library(torch::${library} SHARED IMPORTED)
     set_target_properties(torch::${library} PROPERTIES
       IMPORTED_LOCATION "${TORCH_ROOT}/lib/${CMAKE_SHARED_LIBRARY_PREFIX}${library}${CMAKE_SHARED_LIBRARY_SUFFIX}"
+      INTERFACE_LINK_DIRECTORIES "${TORCH_ROOT}/lib"  # for the libstdc++ that a conda torch needs
       INTERFACE_INCLUDE_DIRECTORIES "${TORCH_ROOT}/include;${TORCH_ROOT}/include/torch/csrc/api/include")
   endif()
 endforeach()
