@@ -58,6 +58,7 @@ def _on_files() -> Iterator[Row]:
 def _start_up() -> Iterator[Row]:
     commands: dict[str, Command] = {
         "Start the executable": [EXECUTABLE, "--version"],
+        "Start the installed command": [Path(sys.executable).with_name("flyweight"), "--version"],
         "import flyweight": [sys.executable, "-c", "import flyweight"],
         "import torch": [sys.executable, "-c", "import torch"],
     }

@@ -1,4 +1,4 @@
-# The wheel's console script and the executable run the same code.
+# `python -m flyweight` and the executable run the same code.
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
 list(FILTER sources EXCLUDE REGEX /executable.cc$)
 add_library(flyweight_cli STATIC ${sources})

@@ -4,12 +4,12 @@ include(GNUInstallDirs)
 
 set(package_folder "${CMAKE_INSTALL_LIBDIR}/cmake/flyweight")
 set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME library)
-# A wheel finds torch's libraries loaded already, and must not name the folder that it was built in.
+# A wheel must not name the folder that it was built in.
+set(paths "$ORIGIN")
 if(NOT SKBUILD_STATE STREQUAL wheel)
-  set_target_properties(flyweight PROPERTIES INSTALL_RPATH "${TORCH_ROOT}/lib")
+  list(APPEND paths "$ORIGIN/../${CMAKE_INSTALL_LIBDIR}" "${TORCH_ROOT}/lib")
 endif()
-set_target_properties(flyweight_executable PROPERTIES
-  INSTALL_RPATH "$ORIGIN/../${CMAKE_INSTALL_LIBDIR};${TORCH_ROOT}/lib")
+set_target_properties(flyweight flyweight_executable PROPERTIES INSTALL_RPATH "${paths}")
 
 install(TARGETS flyweight EXPORT flyweight-targets INCLUDES DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}")
 install(TARGETS flyweight_executable)

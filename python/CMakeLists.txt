@@ -5,7 +5,7 @@ target_link_libraries(_core PRIVATE flyweight flyweight_cli torch::torch_python)
 target_compile_options(_core PRIVATE $<$<CONFIG:Release>:-O1>)
 set_target_properties(_core PROPERTIES CXX_VISIBILITY_PRESET hidden INSTALL_RPATH "$ORIGIN")
 
-# Importing torch loads its libraries, so the package needs no path to them.
-install(TARGETS _core flyweight LIBRARY DESTINATION flyweight COMPONENT python)
+# The package needs no path to torch's libraries: importing torch or _flyweight_start finds them.
+install(TARGETS _core flyweight flyweight_executable DESTINATION flyweight COMPONENT python)
 file(CONFIGURE OUTPUT built_for_torch.txt CONTENT "${TORCH_VERSION}")
 install(FILES "${CMAKE_CURRENT_BINARY_DIR}/built_for_torch.txt" DESTINATION flyweight COMPONENT python)

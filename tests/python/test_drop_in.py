@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import flyweight as fw
-from flyweight import _torch_version
+from _flyweight_start import require_torch_of_build
 from support import (
     error,
     lora_for,
@@ -261,9 +261,9 @@ def test_inductor_trains_through_it_and_to_works_afterwards(pair, x):
 
 
 def test_another_torch_is_refused_with_the_way_out():
-    _torch_version.check("2.11.0", "2.11.1+cu130")
-    with pytest.raises(ImportError, match=r"2\.11\.0.*2\.12\.0.*pip install"):
-        _torch_version.check("2.11.0", "2.12.0")
+    require_torch_of_build(".".join([*torch.__version__.split(".")[:2], "9+cpu"]))
+    with pytest.raises(ImportError, match=r"built for torch 2\.\d\d.*2\.1\.0.*pip install"):
+        require_torch_of_build("2.1.0")
 
 
 def test_sharing_and_exporting_memory(pair):
