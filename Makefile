@@ -45,4 +45,4 @@ format:
 build:
 	scripts/setup.sh
 	$(PYTHON) -m pip install --quiet --no-build-isolation --no-deps --editable . -Cbuild-dir=build/dev \
-		-Ccmake.define.FLYWEIGHT_TESTS=ON -Ccmake.define.CMAKE_CXX_COMPILER_LAUNCHER=$(shell command -v ccache)
+		-Ccmake.define.FLYWEIGHT_TESTS=ON -Ccmake.define.CMAKE_CXX_COMPILER_LAUNCHER=$$(command -v ccache)
