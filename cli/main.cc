@@ -1,5 +1,6 @@
 #include "cli/main.h"
 
+#include <ATen/Parallel.h>
 #include <c10/util/Exception.h>
 
 #include <CLI/CLI.hpp>
@@ -21,8 +22,9 @@ constexpr int kWrongUsage = 2;
 const std::string kFormats = "f32, f16, bf16, fp8_e4m3, fp8_e5m2, int8 or int8_convrot";
 
 std::string version_text() {
-  return "flyweight " FLYWEIGHT_VERSION " (torch " FLYWEIGHT_TORCH_VERSION ", instruction set " +
-         kernels::current_instruction_set().name() + ")";
+  return c10::str("flyweight " FLYWEIGHT_VERSION " (torch " FLYWEIGHT_TORCH_VERSION,
+                  ", instruction set ", kernels::current_instruction_set().name(), ", threads ",
+                  at::get_num_threads(), ")");
 }
 
 /// An option that may be given several times, with one value each.

@@ -68,19 +68,15 @@ std::vector<ModelTensor> tensors_of(const fs::path& model, std::optional<Format>
 }
 
 Budgets parse_budgets(const PlanArguments& arguments) {
+  std::vector<std::string> devices = arguments.devices;
+  for (std::string& device : devices) device = parse_device(device).str();
+  std::vector<std::int64_t> vram(arguments.vram.size());
+  std::ranges::transform(arguments.vram, vram.begin(), parse_size);
+  if (devices.empty()) devices = {vram.empty() ? "cpu" : "cuda:0"};
   Budgets budgets;
-  for (const std::string& device : arguments.devices)
-    budgets.devices.push_back({parse_device(device).str()});
-  if (budgets.devices.empty())
-    budgets.devices.push_back({arguments.vram.empty() ? "cpu" : "cuda:0"});
-  const auto gpus =
-      static_cast<std::size_t>(std::ranges::count(budgets.devices, false, &DeviceBudget::is_cpu));
-  if (arguments.vram.size() != gpus && (arguments.vram.size() != 1 || gpus == 0)) {
-    throw UsageError("give --vram once, or once for each GPU that --device names.");
-  }
-  std::size_t gpu = 0;
-  for (DeviceBudget& device : budgets.devices) {
-    if (!device.is_cpu()) device.bytes = parse_size(arguments.vram[gpu++ % arguments.vram.size()]);
+  budgets.devices = device_budgets(devices, vram);
+  if (vram.empty() && !std::ranges::all_of(budgets.devices, &DeviceBudget::is_cpu)) {
+    throw UsageError("give --vram for the GPUs that --device names.");
   }
   budgets.ram_bytes = arguments.ram ? parse_size(*arguments.ram) : available_ram_bytes();
   if (arguments.reserve) budgets.reserve_bytes = parse_size(*arguments.reserve);

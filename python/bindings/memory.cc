@@ -7,6 +7,13 @@ namespace flyweight::python {
 void bind_memory(py::module_& module) {
   using OptionalBytes = std::optional<std::int64_t>;
   module.def("parse_size", parse_size);
+  module.def("device_bytes",
+             [](const std::vector<std::string>& devices, const std::vector<std::int64_t>& vram) {
+               std::vector<std::int64_t> bytes;
+               for (const DeviceBudget& budget : device_budgets(devices, vram))
+                 bytes.push_back(budget.bytes);
+               return bytes;
+             });
   py::class_<ModelTensor>(module, "ModelTensor")
       .def(py::init<std::string, std::string, LayerKind, std::shared_ptr<LiveWeight>, std::int64_t,
                     std::string>());

@@ -51,20 +51,12 @@ def _device_budgets(
     if devices is None:
         devices = torch.accelerator.current_accelerator(check_available=True) or "cpu"
     names = [_device_name(d) for d in ([devices] if isinstance(devices, Device) else devices)]
-    gpus = [name for name in names if not name.startswith("cpu")]
-    if isinstance(vram, list | tuple) and len(vram) == 1 and gpus:
-        vram = vram[0]
-    if isinstance(vram, list | tuple):
-        if len(vram) not in (len(gpus), len(names)):
-            raise ValueError(f"vram has {len(vram)} budgets for {len(gpus)} GPUs.")
-        sizes = dict(zip(gpus if len(vram) == len(gpus) else names, vram, strict=True))
-    elif vram is None:
-        sizes = {name: _free_bytes(model, name) for name in gpus}
-    elif gpus:
-        sizes = dict.fromkeys(gpus, vram)
+    if vram is None:
+        sizes = [_free_bytes(model, name) for name in names if not name.startswith("cpu")]
     else:
-        raise ValueError("vram is a GPU's budget, and this runs on the CPU. Give ram instead.")
-    return [(name, _bytes(sizes.get(name, 0), "vram")) for name in names]
+        given: Any = vram if isinstance(vram, list | tuple) and vram else [vram]
+        sizes = [_bytes(size, "vram") for size in given]
+    return list(zip(names, _core.device_bytes(names, sizes), strict=True))
 
 
 def place(

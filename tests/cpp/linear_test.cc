@@ -222,7 +222,7 @@ TEST_P(Linear, ResultsDoNotDependOnThreadsOrOnOtherTokens) {
   const at::Tensor input = gaussian({200, 700});
   const at::Tensor output = linear(input, weight);
   const int threads = at::get_num_threads();
-  for (const int count : {1, 7}) {
+  for (const int count : {1, 7, 16, 64}) {
     at::set_num_threads(count);
     EXPECT_TRUE(linear(input, weight).equal(output));
   }

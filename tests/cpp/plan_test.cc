@@ -106,6 +106,21 @@ TEST_F(Planning, UnequalDevicesGetUnequalShares) {
   EXPECT_NEAR(static_cast<double>(bytes_on(plan, "cuda:1")) / bytes_on(plan, "cuda:0"), 3, 0.3);
 }
 
+TEST(DeviceBudgets, TakeOneSizeOrOneForEachGpuOrDevice) {
+  const auto bytes = [](const Sizes& vram) {
+    Sizes result;
+    for (const DeviceBudget& budget : device_budgets({"cuda:0", "cpu", "cuda:1"}, vram))
+      result.push_back(budget.bytes);
+    return result;
+  };
+  EXPECT_EQ(bytes({}), (Sizes{0, 0, 0}));
+  EXPECT_EQ(bytes({5}), (Sizes{5, 0, 5}));
+  EXPECT_EQ(bytes({5, 7}), (Sizes{5, 0, 7}));
+  EXPECT_EQ(bytes({5, 6, 7}), (Sizes{5, 6, 7}));
+  EXPECT_THROW(bytes({5, 6, 7, 8}), c10::ValueError);
+  EXPECT_THROW(device_budgets({"cpu"}, {5}), c10::ValueError);
+}
+
 TEST_F(Planning, ACpuBesideAGpuTakesOnlyTheOverflow) {
   const auto on_cpu = [](const char* vram) {
     return bytes_on(

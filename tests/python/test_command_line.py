@@ -39,6 +39,7 @@ def test_help_and_version(command):
     assert fw.__version__ in version
     assert f"torch {torch.__version__.split('+')[0]}" in version
     assert fw.storage(small_net()).kernel.split()[0] in version
+    assert f"threads {torch.get_num_threads()}" in version
 
 
 @pytest.mark.parametrize(

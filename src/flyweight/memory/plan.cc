@@ -268,6 +268,24 @@ void check(const std::vector<BlockSizes>& blocks, const Budgets& budgets) {
 
 }  // namespace
 
+std::vector<DeviceBudget> device_budgets(const std::vector<std::string>& devices,
+                                         const std::vector<std::int64_t>& vram) {
+  std::vector<DeviceBudget> budgets(devices.size());
+  for (std::size_t i = 0; i < devices.size(); ++i) budgets[i].name = devices[i];
+  if (vram.empty()) return budgets;
+  const bool for_each_device = vram.size() > 1 && vram.size() == devices.size();
+  const auto gpus = std::ranges::count(budgets, false, &DeviceBudget::is_cpu);
+  TORCH_CHECK_VALUE(for_each_device || gpus > 0,
+                    "vram is a GPU's budget, and this runs on the CPU. Give ram instead.");
+  TORCH_CHECK_VALUE(for_each_device || vram.size() == 1 || std::ssize(vram) == gpus, "There are ",
+                    vram.size(), " vram budgets for ", gpus, " GPUs. Give one, or one for each.");
+  std::size_t given = 0;
+  for (DeviceBudget& budget : budgets) {
+    if (for_each_device || !budget.is_cpu()) budget.bytes = vram[given++ % vram.size()];
+  }
+  return budgets;
+}
+
 std::string PlacedBlock::home_name() const {
   if (home == Home::kDevice) return "device";
   return home == Home::kHost || sizes.source_bytes > 0 ? "host" : "file";

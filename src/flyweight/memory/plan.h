@@ -36,6 +36,11 @@ struct DeviceBudget {
   [[nodiscard]] bool is_cpu() const { return name.starts_with("cpu"); }
 };
 
+/// `vram` has one size for all GPUs, one for each GPU, or one for each device. If it is empty,
+/// every budget is 0.
+std::vector<DeviceBudget> device_budgets(const std::vector<std::string>& devices,
+                                         const std::vector<std::int64_t>& vram);
+
 struct Budgets {
   std::vector<DeviceBudget> devices;
   std::int64_t ram_bytes = 0;

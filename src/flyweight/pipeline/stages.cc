@@ -35,20 +35,26 @@ std::int64_t source_bytes(const Inventory& inventory) {
   return bytes;
 }
 
+std::vector<DeviceBudget> given_budgets(const Resources& resources) {
+  std::vector<std::string> names(resources.devices.size());
+  std::ranges::transform(resources.devices, names.begin(), &at::Device::str);
+  return device_budgets(names, resources.vram_bytes);
+}
+
 Budgets whole_budgets(const Resources& resources) {
   Budgets budgets;
-  std::size_t gpu = 0;
-  for (const at::Device device : resources.devices) {
-    DeviceBudget& budget = budgets.devices.emplace_back(DeviceBudget{device.str()});
-    if (device.is_cpu()) continue;
+  budgets.devices = given_budgets(resources);
+  for (DeviceBudget& budget : budgets.devices) {
+    if (budget.is_cpu()) continue;
+    const at::Device device(budget.name);
     // Starting a device and its libraries takes memory on both sides, which is then counted.
     const at::Tensor one = at::ones({1, 1}, device);
     one.mm(one);
     at::accelerator::emptyCache();
-    budget.bytes =
-        resources.vram_bytes.empty()
-            ? static_cast<std::int64_t>(at::accelerator::getMemoryInfo(device.index()).first)
-            : resources.vram_bytes[gpu++ % resources.vram_bytes.size()];
+    if (resources.vram_bytes.empty()) {
+      budget.bytes =
+          static_cast<std::int64_t>(at::accelerator::getMemoryInfo(device.index()).first);
+    }
     budget.taken_bytes = budget.bytes / 16;  // the allocator's rounding, and libraries' workspaces
   }
   malloc_trim(0);
@@ -75,12 +81,7 @@ Resources Resources::checked() const {
                       " CUDA devices that torch can use.");
     at::globalContext().lazyInitDevice(at::kCUDA);
   }
-  const auto named =
-      static_cast<std::size_t>(std::ranges::count(result.devices, false, &at::Device::is_cpu));
-  TORCH_CHECK_VALUE(named > 0 || vram_bytes.empty(),
-                    "vram is a GPU's budget, and this runs on the CPU. Give ram instead.");
-  TORCH_CHECK_VALUE(vram_bytes.size() <= 1 || vram_bytes.size() == named, "There are ",
-                    vram_bytes.size(), " vram budgets for ", named, " GPUs.");
+  given_budgets(result);  // throws if they do not suit the devices
   return result;
 }
 
