@@ -20,8 +20,6 @@ FORMATS: dict[str, dict[str, Any]] = {
     "bf16": {"format": "bf16"},
     "int8": {"format": "int8"},
     "int8_convrot": {"format": "int8_convrot"},
-    "int8, fast": {"format": "int8", "matmul": "fast"},
-    "int8_convrot, fast": {"format": "int8_convrot", "matmul": "fast"},
     "fp8_e4m3, a scale per row": {"format": "fp8_e4m3", "scale": "row"},
     "fp8_e4m3": {"format": "fp8_e4m3"},
     "fp8_e4m3, no scale": {"format": "fp8_e4m3", "scale": "none"},
