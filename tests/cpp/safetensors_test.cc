@@ -126,7 +126,7 @@ TEST_F(Safetensors, AnUnfinishedWriteLeavesTheOldFileAndNothingElse) {
   save_weights(path(), {}, {{"old", values}}, {});
   {
     SafetensorsWriter writer(path(), {{"a", at::kLong, {6}}, {"b", at::kLong, {6}}}, {});
-    writer.append("a", values);
+    writer.write("a", values);
     EXPECT_THROW(writer.commit(), c10::Error);
   }
   EXPECT_EQ(file_count(), 1);

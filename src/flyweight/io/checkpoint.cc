@@ -129,19 +129,11 @@ std::map<std::string, at::Tensor> Checkpoint::read_all(
     reads.emplace_back(name, std::span(next, record.bytes));
     next += kernels::round_up(record.bytes, kCacheLineBytes);
   }
-  std::vector<std::exception_ptr> failures(reads.size());
-  torch_threads().for_each(std::ssize(reads), [&](std::int64_t i, int) {
-    try {
-      const auto& [name, target] = reads[i];
-      shard_of_.at(name)->mapping->file().read(records_.at(name).offset, target);
-      tensors.at(name) = prepare(name, tensors.at(name));
-    } catch (...) {
-      failures[i] = std::current_exception();
-    }
+  run_tasks(std::ssize(reads), [&](std::int64_t i) {
+    const auto& [name, target] = reads[i];
+    shard_of_.at(name)->mapping->file().read(records_.at(name).offset, target);
+    tensors.at(name) = prepare(name, tensors.at(name));
   });
-  for (const std::exception_ptr& failure : failures) {
-    if (failure) std::rethrow_exception(failure);
-  }
   return tensors;
 }
 

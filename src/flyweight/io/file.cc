@@ -123,8 +123,8 @@ void ReplacementFile::write(std::int64_t offset, std::span<const std::byte> data
   // The disk works while the rest is computed, and `commit` has little left to wait for.
   constexpr std::int64_t kBatchBytes = 1 << 25;
   if (unsent_bytes_ < kBatchBytes) return;
-  sync_file_range(descriptor_, 0, 0, SYNC_FILE_RANGE_WRITE);
   unsent_bytes_ = 0;
+  sync_file_range(descriptor_, 0, 0, SYNC_FILE_RANGE_WRITE);
 }
 
 void ReplacementFile::commit() {

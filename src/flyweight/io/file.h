@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
@@ -55,6 +56,7 @@ class ReplacementFile {
   ReplacementFile(const ReplacementFile&) = delete;
   ReplacementFile& operator=(const ReplacementFile&) = delete;
 
+  /// Threads may write at the same time.
   void write(std::int64_t offset, std::span<const std::byte> data);
   void commit();
 
@@ -62,7 +64,7 @@ class ReplacementFile {
   std::filesystem::path path_;
   std::filesystem::path temporary_;
   int descriptor_ = -1;
-  std::int64_t unsent_bytes_ = 0;
+  std::atomic<std::int64_t> unsent_bytes_ = 0;
 };
 
 /// `advice` says what to do about it.

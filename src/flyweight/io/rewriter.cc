@@ -12,7 +12,10 @@
 namespace flyweight {
 namespace {
 
-constexpr std::int64_t kRunValues = 1 << 22;
+/// A run stays in a core's cache, and its codes come from the heap and not from new pages.
+constexpr std::int64_t kRunBytes = kLeastOwnPagesBytes - 1;
+constexpr std::int64_t kMostRunsMapped = 128;
+constexpr std::int64_t kCopiedValues = 1 << 22;
 /// A weight up to this size stays mapped between measuring and rounding it.
 constexpr std::int64_t kMostMappedBytes = 160 << 20;
 
@@ -30,22 +33,41 @@ bool can_keep_layout(const WeightFile& file, const std::map<std::string, Weight>
   });
 }
 
-/// Calls `body` on the weight's runs of rows.
-template <class Body>
-void for_each_run(const LazyWeight::Pointer& weight, bool release, const Body& body) {
-  const Weight& form = weight->form();
-  const std::int64_t rows = row_count(form.shape());
-  const std::int64_t run_rows =
-      form.has_whole_rows()
-          ? kernels::ceil_div(kRunValues, std::max<std::int64_t>(1, column_count(form.shape())))
-          : rows;
-  for (std::int64_t first = 0; first == 0 || first < rows;
-       first += std::max<std::int64_t>(1, run_rows)) {
-    const Weight run = cut_rows(weight, first, std::min(run_rows, rows - first))->values();
-    body(run);
-    if (release) release_pages(run.codes());
+/// A weight's rows in runs, each of which one thread reads, rounds and writes.
+class Runs {
+ public:
+  Runs(LazyWeight::Pointer weight, const Weight& target)
+      : weight_(std::move(weight)), rows_(row_count(target.shape())) {
+    const std::int64_t row_bytes = column_count(target.shape()) * target.codes().element_size();
+    const bool divides = weight_->file() && weight_->form().has_whole_rows() && row_bytes > 0;
+    run_rows_ = std::max<std::int64_t>(1, divides ? kRunBytes / row_bytes : rows_);
   }
-}
+
+  [[nodiscard]] std::int64_t size() const {
+    return std::max<std::int64_t>(1, kernels::ceil_div(rows_, run_rows_));
+  }
+
+  [[nodiscard]] std::int64_t first_row(std::int64_t run) const { return run * run_rows_; }
+
+  /// Calls `body(run, values)` for each.
+  template <class Body>
+  void for_each(bool release, const Body& body) const {
+    for (std::int64_t first = 0; first < size(); first += kMostRunsMapped) {
+      const std::int64_t count = std::min(kMostRunsMapped, size() - first);
+      run_tasks(count, [&](std::int64_t i) { body(first + i, values(first + i, 1)); });
+      if (release && weight_->file()) weight_->file()->ranges.front().mapping->release_pages();
+    }
+  }
+
+ private:
+  [[nodiscard]] Weight values(std::int64_t run, std::int64_t count) const {
+    return cut_rows(weight_, first_row(run), std::min(count * run_rows_, rows_ - first_row(run)))
+        ->values();
+  }
+
+  LazyWeight::Pointer weight_;
+  std::int64_t rows_, run_rows_;
+};
 
 }  // namespace
 
@@ -105,16 +127,16 @@ void Rewriter::copy(const std::string& from, const std::string& to) {
   FileTensor whole = file_.checkpoint().locate(from);
   const std::int64_t count = c10::multiply_integers(whole.shape);
   whole.shape = {count};
-  for (std::int64_t first = 0; first < count; first += kRunValues) {
-    const at::Tensor run = whole.rows(first, std::min(kRunValues, count - first)).map();
-    writer_.append(to, run);
+  for (std::int64_t first = 0; first < count; first += kCopiedValues) {
+    const at::Tensor run = whole.rows(first, std::min(kCopiedValues, count - first)).map();
+    writer_.write(to, run, first);
     release_pages(run);
   }
 }
 
 void Rewriter::finish(const std::string& name, const at::Tensor& scales) {
   if (const std::string scale = kept_scale(name); !scale.empty()) {
-    writer_.append(scale, scales);
+    writer_.write(scale, scales);
   } else {
     write_companions(writer_, name, forms_.at(name), scales);
   }
@@ -122,7 +144,7 @@ void Rewriter::finish(const std::string& name, const at::Tensor& scales) {
 }
 
 void Rewriter::write(const std::string& name, const Weight& weight) {
-  writer_.append(name, weight.codes());
+  writer_.write(name, weight.codes());
   finish(name, weight.scales());
 }
 
@@ -135,24 +157,34 @@ RoundingError Rewriter::transcode(const std::string& name) {
     return {};
   }
 
+  const Runs runs(source, form);
   at::Tensor whole_scale;
   if (form.scaling() == Scaling::kTensor) {
-    std::vector<at::Tensor> peaks;
-    for_each_run(source, source->form().stored_bytes() > kMostMappedBytes,
-                 [&](const Weight& run) { peaks.push_back(finite_peak(run, form.format())); });
+    std::vector<at::Tensor> peaks(runs.size());
+    runs.for_each(
+        source->form().stored_bytes() > kMostMappedBytes,
+        [&](std::int64_t i, const Weight& run) { peaks[i] = finite_peak(run, form.format()); });
     whole_scale = scales_for_peaks(at::cat(peaks).amax(), form.format());
   }
-  RoundingError error;
-  std::vector<at::Tensor> row_scales;
-  for_each_run(source, true, [&](const Weight& run) {
+  std::vector<RoundingError> errors(runs.size());
+  std::vector<at::Tensor> row_scales(form.scaling() == Scaling::kRow ? runs.size() : 0);
+  runs.for_each(true, [&](std::int64_t i, Weight run) {
+    Format format = form.format();
+    if (const std::int32_t rotation = form.layout().rotation; rotation != 1) {
+      // Rotating once serves all three passes, and keeps the size of the error.
+      run = Weight(run.rotated(rotation).decode(at::kFloat));
+      format = Format::kInt8;
+    }
     const Weight rounded = form.scaling() == Scaling::kTensor
-                               ? encode(run, form.format(), whole_scale)
-                               : quantize(run, Quantization(form.format(), form.scaling()));
-    error += rounding_error(run, rounded);
-    writer_.append(name, rounded.codes());
-    if (form.scaling() == Scaling::kRow) row_scales.push_back(rounded.scales().flatten());
+                               ? encode(run, format, whole_scale)
+                               : quantize(run, Quantization(format, form.scaling()));
+    errors[i] = rounding_error(run, rounded);
+    writer_.write(name, rounded.codes(), runs.first_row(i) * column_count(form.shape()));
+    if (!row_scales.empty()) row_scales[i] = rounded.scales().flatten();
   });
   finish(name, row_scales.empty() ? whole_scale : at::cat(row_scales));
+  RoundingError error;
+  for (const RoundingError& part : errors) error += part;
   return error;
 }
 

@@ -194,7 +194,7 @@ SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& path,
                       " would appear twice in ", path.string(), ".");
     const std::int64_t bytes = c10::multiply_integers(shape) * type->bits / 8;
     header[name] = {{"dtype", type->name}, {"shape", shape}, {"data_offsets", {end, end + bytes}}};
-    unwritten_[name] = {std::string(type->name), scalar_type, shape, end, bytes};
+    places_[name].record = {std::string(type->name), scalar_type, shape, end, bytes};
     end += bytes;
   }
   std::string text = std::string(kLengthBytes, '\0') + header.dump();
@@ -204,25 +204,27 @@ SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& path,
                     length, " bytes, and the limit is ", kMostHeaderBytes, ".");
   std::memcpy(text.data(), &length, sizeof(length));
   file_.write(0, std::as_bytes(std::span(text)));
-  for (auto& [name, record] : unwritten_) record.offset += std::ssize(text);
+  for (auto& [name, place] : places_) place.record.offset += std::ssize(text);
 }
 
-void SafetensorsWriter::append(const std::string& name, const at::Tensor& elements) {
-  TensorRecord& left = unwritten_.at(name);
+void SafetensorsWriter::write(const std::string& name, const at::Tensor& elements,
+                              std::int64_t first) {
+  auto& [record, written_bytes] = places_.at(name);
+  const std::int64_t offset = first * elements.element_size();
   const auto bytes = static_cast<std::int64_t>(elements.nbytes());
-  TORCH_CHECK(left.type == elements.scalar_type() && bytes <= left.bytes, name,
+  TORCH_CHECK(record.type == elements.scalar_type() && offset + bytes <= record.bytes, name,
               " is not the tensor that was declared.");
   TORCH_CHECK_VALUE(!elements.is_meta(), name,
                     " has no values yet. Load the model before saving it.");
   const at::Tensor data = elements.cpu().resolve_conj().resolve_neg().contiguous();
-  file_.write(left.offset, {static_cast<const std::byte*>(data.const_data_ptr()), data.nbytes()});
-  left.offset += bytes;
-  left.bytes -= bytes;
+  file_.write(record.offset + offset,
+              {static_cast<const std::byte*>(data.const_data_ptr()), data.nbytes()});
+  written_bytes += bytes;
 }
 
 void SafetensorsWriter::commit() {
-  for (const auto& [name, left] : unwritten_) {
-    TORCH_CHECK(left.bytes == 0, name, " was declared but not written.");
+  for (const auto& [name, place] : places_) {
+    TORCH_CHECK(place.written_bytes == place.record.bytes, name, " was declared but not written.");
   }
   file_.commit();
 }

@@ -22,13 +22,18 @@ class SafetensorsWriter {
   SafetensorsWriter(const std::filesystem::path& path, std::vector<TensorDeclaration> tensors,
                     const Metadata& metadata);
 
-  /// Writes the next elements of a tensor, or all of them.
-  void append(const std::string& name, const at::Tensor& elements);
+  /// Writes a tensor, or its elements from `first` on. Threads may write at the same time.
+  void write(const std::string& name, const at::Tensor& elements, std::int64_t first = 0);
   void commit();
 
  private:
+  struct Place {
+    TensorRecord record;
+    std::atomic<std::int64_t> written_bytes = 0;
+  };
+
   ReplacementFile file_;
-  std::map<std::string, TensorRecord> unwritten_;  ///< what is left of each
+  std::map<std::string, Place> places_;
 };
 
 }  // namespace flyweight

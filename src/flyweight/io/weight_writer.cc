@@ -43,10 +43,10 @@ std::vector<TensorDeclaration> declare_weight(const std::string& name, const Wei
 
 void write_companions(SafetensorsWriter& writer, const std::string& name, const Weight& form,
                       const at::Tensor& scales) {
-  if (scales.defined()) writer.append(name + "_scale", scales);
+  if (scales.defined()) writer.write(name + "_scale", scales);
   if (!needs_marker(form)) return;
   std::string marker = marker_text(form);
-  writer.append(marker_name(name), at::from_blob(marker.data(), {std::ssize(marker)}, at::kByte));
+  writer.write(marker_name(name), at::from_blob(marker.data(), {std::ssize(marker)}, at::kByte));
 }
 
 void save_weights(const std::filesystem::path& path,
@@ -66,11 +66,11 @@ void save_weights(const std::filesystem::path& path,
   SafetensorsWriter writer(path, std::move(declarations), metadata);
   for (const auto& [name, lazy] : weights) {
     const Weight weight = storable(name, lazy->values());
-    writer.append(name, weight.codes());
+    writer.write(name, weight.codes());
     release_pages(weight.codes());
     write_companions(writer, name, weight, weight.scales());
   }
-  for (const auto& [name, tensor] : tensors) writer.append(name, tensor);
+  for (const auto& [name, tensor] : tensors) writer.write(name, tensor);
   writer.commit();
 }
 

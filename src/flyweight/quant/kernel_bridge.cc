@@ -36,6 +36,20 @@ std::optional<kernels::Encoding> encoding_of(const at::Tensor& tensor) {
 
 kernels::ThreadPool torch_threads() { return {at::get_num_threads(), run_in_torch}; }
 
+void run_tasks(std::int64_t count, const std::function<void(std::int64_t)>& task) {
+  std::vector<std::exception_ptr> failures(count);
+  torch_threads().for_each(count, [&](std::int64_t i, int) {
+    try {
+      task(i);
+    } catch (...) {
+      failures[i] = std::current_exception();
+    }
+  });
+  for (const std::exception_ptr& failure : failures) {
+    if (failure) std::rethrow_exception(failure);
+  }
+}
+
 bool kernels_can_read(const at::Tensor& tensor) {
   return tensor.is_cpu() && encoding_of(tensor).has_value();
 }

@@ -11,6 +11,10 @@ namespace flyweight {
 
 kernels::ThreadPool torch_threads();
 
+/// Calls `task(0)` to `task(count - 1)` on torch's threads, for work that may throw. The first
+/// task's exception is passed on.
+void run_tasks(std::int64_t count, const std::function<void(std::int64_t)>& task);
+
 /// Whether the CPU kernels can read this tensor's elements.
 bool kernels_can_read(const at::Tensor& tensor);
 
