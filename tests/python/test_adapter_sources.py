@@ -134,6 +134,20 @@ def test_peft_folders_give_pefts_outputs(build, config, tmp_path):
     assert error(run(model), run(plain)) < 1e-3 < error(before, run(plain)) / 10
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_loha_that_threads_share_matches_float64(mode):
+    model, plain = quantized_pair(torch.nn.Sequential(torch.nn.Linear(1000, 1300)), "int8")
+    (a1, a2), (b1, b2) = torch.randn(2, 1300, 4) / 4, torch.randn(2, 4, 1000) / 4
+    factors = {"w1_a": a1, "w1_b": b1, "w2_a": a2, "w2_b": b2}
+    fw.adapters(model).add({f"0.hada_{name}": value for name, value in factors.items()}, 0.5)
+    weight = plain[0].weight.double() + 0.5 * (a1.double() @ b1.double()) * (
+        a2.double() @ b2.double()
+    )
+    x = torch.randn(3, 1000)
+    with mode():
+        assert error(model(x), x.double() @ weight.T + plain[0].bias) < 1e-5
+
+
 def test_a_peft_file_without_its_config_is_refused(tmp_path):
     model = small_net()
     save_file(

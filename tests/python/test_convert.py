@@ -82,6 +82,16 @@ def test_runs_of_rows_round_as_the_whole_tensor_would(format, convert):
     assert error(saved["a.weight"], rounded(weight, format)) < 1e-4
 
 
+def test_runs_of_rows_are_rotated_and_measured_as_a_whole(convert):
+    weight = torch.randn(300, 4096) * torch.rand(300, 1)
+    actual = error(
+        read_as_comfyui(convert({"a.weight": weight}, "int8_convrot"))["a.weight"], weight
+    )
+    assert actual < 0.01
+    reported = float(re.search(r"([\d.]+)%", convert.result.stdout)[1])
+    assert reported == pytest.approx(100 * actual, abs=0.006)
+
+
 @pytest.mark.parametrize(
     ("name", "pattern"),
     [

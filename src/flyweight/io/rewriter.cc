@@ -14,7 +14,8 @@ namespace {
 
 /// A run stays in a core's cache, and its codes come from the heap and not from new pages.
 constexpr std::int64_t kRunBytes = kLeastOwnPagesBytes - 1;
-constexpr std::int64_t kMostRunsMapped = 128;
+/// Of the input, mapped at once.
+constexpr std::int64_t kBatchBytes = 48 << 20;
 constexpr std::int64_t kCopiedValues = 1 << 22;
 /// A weight up to this size stays mapped between measuring and rounding it.
 constexpr std::int64_t kMostMappedBytes = 160 << 20;
@@ -52,19 +53,18 @@ class Runs {
   /// Calls `body(run, values)` for each.
   template <class Body>
   void for_each(bool release, const Body& body) const {
-    for (std::int64_t first = 0; first < size(); first += kMostRunsMapped) {
-      const std::int64_t count = std::min(kMostRunsMapped, size() - first);
-      run_tasks(count, [&](std::int64_t i) { body(first + i, values(first + i, 1)); });
+    const std::int64_t batch =
+        kernels::ceil_div(size(), 1 + weight_->form().stored_bytes() / kBatchBytes);
+    for (std::int64_t first = 0; first < size(); first += batch) {
+      run_tasks(std::min(batch, size() - first), [&](std::int64_t i) {
+        const std::int64_t row = first_row(first + i);
+        body(first + i, cut_rows(weight_, row, std::min(run_rows_, rows_ - row))->values());
+      });
       if (release && weight_->file()) weight_->file()->ranges.front().mapping->release_pages();
     }
   }
 
  private:
-  [[nodiscard]] Weight values(std::int64_t run, std::int64_t count) const {
-    return cut_rows(weight_, first_row(run), std::min(count * run_rows_, rows_ - first_row(run)))
-        ->values();
-  }
-
   LazyWeight::Pointer weight_;
   std::int64_t rows_, run_rows_;
 };

@@ -4,6 +4,7 @@
 #include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
+#include <c10/core/InferenceMode.h>
 #include <sys/mman.h>
 #include <torch/csrc/stable/c/shim.h>
 
@@ -38,8 +39,11 @@ kernels::ThreadPool torch_threads() { return {at::get_num_threads(), run_in_torc
 
 void run_tasks(std::int64_t count, const std::function<void(std::int64_t)>& task) {
   std::vector<std::exception_ptr> failures(count);
+  const bool in_inference = c10::InferenceMode::is_enabled();
   torch_threads().for_each(count, [&](std::int64_t i, int) {
     try {
+      std::optional<c10::InferenceMode> mode;  // without it, inference tensors cannot be written
+      if (in_inference) mode.emplace();
       task(i);
     } catch (...) {
       failures[i] = std::current_exception();

@@ -3,6 +3,7 @@
 #include <ATen/ops/eye.h>
 
 #include "flyweight/adapters/algebra.h"
+#include "flyweight/quant/kernel_bridge.h"
 
 namespace flyweight {
 namespace {
@@ -45,13 +46,15 @@ class Loha : public Algebra {
     const at::Tensor up1 = patch.as("up1", weight), down1 = patch.as("down1", weight);
     const at::Tensor up2 = patch.as("up2", weight), down2 = patch.as("down2", weight);
     const at::Tensor rows = as_rows(weight);
-    // On the CPU, runs of rows keep both products small enough for the allocator to reuse.
-    constexpr std::int64_t kRunValues = 1 << 22;
+    // On the CPU each thread takes a run of rows, whose two products stay in its cache.
+    constexpr std::int64_t kRunValues = 1 << 18;
     const std::int64_t run = 1 + (weight.is_cpu() ? kRunValues / (1 + rows.size(1)) : rows.size(0));
-    for (std::int64_t row = 0; row < rows.size(0); row += run) {
-      const auto part = [&](const at::Tensor& matrix) { return matrix.slice(0, row, row + run); };
+    run_tasks(kernels::ceil_div(rows.size(0), run), [&](std::int64_t i) {
+      const auto part = [&](const at::Tensor& matrix) {
+        return matrix.slice(0, i * run, (i + 1) * run);
+      };
       part(rows).addcmul_(part(up1).mm(down1), part(up2).mm(down2), strength * patch.scale);
-    }
+    });
     return weight;
   }
 
