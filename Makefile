@@ -14,7 +14,7 @@ test: build
 
 bench bench-full: build
 	scripts/setup.sh bench
-	$(PYTHON) benchmarks/run.py $(if $(filter bench-full,$@),--full) $(ARGS)
+	TRANSFORMERS_VERBOSITY=error $(PYTHON) benchmarks/run.py $(if $(filter bench-full,$@),--full) $(ARGS)
 
 lint: build
 	scripts/setup.sh lint
