@@ -246,9 +246,11 @@ class AdapterStack(Mapping[str, AdapterReport]):
             return name
         stem = origin.default_name
         numbered = (stem if n == 1 else f"{stem}-{n}" for n in itertools.count(1))
+        if origin.path is not None or origin.is_table:
+            return next(filter(is_free, numbered))
         # Dicts of tensors cannot be told apart, so each unnamed one is a new adapter.
-        comparable = origin.path is not None or origin.is_table
-        return next(n for n in numbered if (is_free(n) if comparable else n not in self))
+        taken = set(self)
+        return next(candidate for candidate in numbered if candidate not in taken)
 
     def _split(self, entry: Entry) -> list[tuple[nn.Module, Entry]]:
         """An entry for each model that the adapter touches, with names within that model."""
