@@ -64,7 +64,7 @@ def _compare(name: str, build: Callable[[], tuple[Any, Inputs]]) -> list[Row]:
         {f"resident {type_name(dtype)}": of_model(plain, _run(plain, inputs, dtype))},
         exact,
         NO_SLOWER,
-        rounds=3,
+        rounds=5,
     )
 
 

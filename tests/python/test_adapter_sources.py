@@ -135,17 +135,21 @@ def test_peft_folders_give_pefts_outputs(build, config, tmp_path):
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_a_loha_that_threads_share_matches_float64(mode):
+@pytest.mark.parametrize("tokens", [1, 77, 1000])  # the most rebuild the weight
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.float16, 1e-3), (torch.bfloat16, 8e-3)]
+)
+def test_a_large_loha_matches_float64(mode, tokens, dtype, tolerance):
     model, plain = quantized_pair(torch.nn.Sequential(torch.nn.Linear(1000, 1300)), "int8")
-    (a1, a2), (b1, b2) = torch.randn(2, 1300, 4) / 4, torch.randn(2, 4, 1000) / 4
+    a1, b1 = torch.randn(1300, 8) * 10, torch.randn(8, 1000) / 3000
+    a2, b2 = torch.randn(1300, 6) * 100, torch.randn(6, 1000) / 1000
     factors = {"w1_a": a1, "w1_b": b1, "w2_a": a2, "w2_b": b2}
-    fw.adapters(model).add({f"0.hada_{name}": value for name, value in factors.items()}, 0.5)
-    weight = plain[0].weight.double() + 0.5 * (a1.double() @ b1.double()) * (
-        a2.double() @ b2.double()
-    )
-    x = torch.randn(3, 1000)
+    fw.adapters(model).add({f"0.hada_{name}": value for name, value in factors.items()}, 2)
+    delta = (a1.double() @ b1.double()) * (a2.double() @ b2.double())
+    x = torch.randn(tokens, 1000).to(dtype)
     with mode():
-        assert error(model(x), x.double() @ weight.T + plain[0].bias) < 1e-5
+        expected = x.double() @ (plain[0].weight + 2 * delta).T + plain[0].bias
+        assert error(model(x), expected) < tolerance
 
 
 def test_a_peft_file_without_its_config_is_refused(tmp_path):

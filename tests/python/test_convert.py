@@ -82,6 +82,12 @@ def test_runs_of_rows_round_as_the_whole_tensor_would(format, convert):
     assert error(saved["a.weight"], rounded(weight, format)) < 1e-4
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_runs_of_rows_may_begin_within_a_tile(kind, convert):
+    weight = KINDS[kind]((256, 1024))
+    assert error(convert({"a.weight": weight}, "f32")["a.weight"], weight.values) < 1e-6
+
+
 def test_runs_of_rows_are_rotated_and_measured_as_a_whole(convert):
     weight = torch.randn(300, 4096) * torch.rand(300, 1)
     actual = error(

@@ -15,6 +15,9 @@ namespace flyweight {
 
 class Algebra;
 
+/// Stands for any number of tokens, however large.
+constexpr std::int64_t kManyTokens = INT64_MAX;
+
 /// What one algebra does to one tensor. Shapes are the trainer's: [out, in, kernel...].
 struct Patch {
   const Algebra* algebra = nullptr;
@@ -97,8 +100,11 @@ class Algebra {
     return std::nullopt;
   }
 
-  /// Whether it has `product`, or is a LoRA, whose factors linear layers use themselves.
-  [[nodiscard]] virtual bool has_product() const { return false; }
+  /// Whether it has a `product` that is worth using for so many tokens, or is a LoRA, whose factors
+  /// linear layers use themselves.
+  [[nodiscard]] virtual bool has_product(const Patch& /*patch*/, std::int64_t /*tokens*/) const {
+    return false;
+  }
 
   /// `input` [tokens, in] times the transposed delta, without forming the delta.
   [[nodiscard]] virtual at::Tensor product(const Patch& patch, const at::Tensor& input) const;

@@ -62,15 +62,15 @@ Matmul parse_matmul(std::string_view text) {
   return Matmul::kFast;
 }
 
-bool Recipe::is_sum_of_products() const {
-  return base.shape() == shape && std::ranges::all_of(steps, [](const Step& step) {
-           return step.edit->patch.algebra->has_product() && !step.edit->transposed &&
-                  !step.edit->width;
+bool Recipe::is_sum_of_products(std::int64_t tokens) const {
+  return base.shape() == shape && std::ranges::all_of(steps, [&](const Step& step) {
+           return step.edit->patch.algebra->has_product(step.edit->patch, tokens) &&
+                  !step.edit->transposed && !step.edit->width;
          });
 }
 
 bool Recipe::is_row_local() const {
-  return is_sum_of_products() &&
+  return is_sum_of_products(kManyTokens) &&
          std::ranges::all_of(steps, [](const Step& step) { return is_low_rank(step.edit->patch); });
 }
 

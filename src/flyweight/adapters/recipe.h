@@ -68,7 +68,7 @@ struct Recipe {
   [[nodiscard]] bool is_bare() const { return steps.empty() && base.shape() == shape; }
 
   /// Whether every step adds a product that needs no full delta.
-  [[nodiscard]] bool is_sum_of_products() const;
+  [[nodiscard]] bool is_sum_of_products(std::int64_t tokens) const;
 
   /// Whether rows can be computed without the others.
   [[nodiscard]] bool is_row_local() const;

@@ -79,7 +79,7 @@ void add_scratch(const ModelTensor& tensor, BlockSizes& block) {
   // Strengths change without a new plan, so edits count even at zero.
   const auto builds_weight = [&](const auto& edit) {
     return !is_low_rank(edit->patch) &&
-           (tensor.weight->merged() || !edit->patch.algebra->has_product());
+           (tensor.weight->merged() || !edit->patch.algebra->has_product(edit->patch, kManyTokens));
   };
   if (std::ranges::any_of(tensor.weight->edits(), builds_weight)) building += 3 * f32_bytes;
 

@@ -34,6 +34,10 @@ std::optional<std::string_view> cpu_kernel_obstacle(const Weight& weight,
   return std::nullopt;
 }
 
+std::int64_t token_count(const at::Tensor& input) {
+  return input.numel() / std::max<std::int64_t>(1, input.size(-1));
+}
+
 at::Tensor new_output(const at::Tensor& input, const Recipe& weight) {
   at::DimVector shape(input.sizes());
   shape.back() = weight.shape[0];
@@ -132,8 +136,8 @@ LinearPath choose_path(const Recipe& weight, at::ScalarType input_type, std::int
                        at::Device device) {
   if (last_gain_axis(weight))
     return choose_path(without_last_step(weight), input_type, tokens, device);
-  constexpr std::string_view kRebuilt = "an adapter that is not a LoRA or LoKr rebuilds the weight";
-  const bool rebuilt = !weight.is_sum_of_products();
+  constexpr std::string_view kRebuilt = "an adapter rebuilds the weight";
+  const bool rebuilt = !weight.is_sum_of_products(tokens);
   LinearPath path{LinearPath::Kind::kDecoded};
   if (weight.matmul == Matmul::kFast) {
     const auto obstacle =
@@ -154,11 +158,11 @@ at::Tensor linear(const LinearInput& input, const Recipe& weight, const at::Tens
   check_shapes(values, weight, bias);
   require_values(weight, values.device());
   if (const auto axis = last_gain_axis(weight)) return linear_with_gain(input, weight, bias, *axis);
-  if (!weight.is_sum_of_products()) {
+  const std::int64_t tokens = token_count(values);
+  if (!weight.is_sum_of_products(tokens)) {
     const at::ScalarType wide = at::promoteTypes(values.scalar_type(), at::kFloat);
     return linear(input, Recipe{Weight(weight.values(wide, values.device()))}, bias);
   }
-  const std::int64_t tokens = values.numel() / std::max<std::int64_t>(1, values.size(-1));
   const LinearPath::Kind kind =
       choose_path(weight, values.scalar_type(), tokens, values.device()).kind;
   if (kind == LinearPath::Kind::kEightBit) return linear_in_eight_bits(input, weight, bias);
@@ -191,7 +195,7 @@ at::Tensor linear_in_eight_bits(const LinearInput& input, const Recipe& weight,
 }
 
 at::Tensor linear_with_aten(const at::Tensor& input, const Recipe& weight, const at::Tensor& bias) {
-  const bool separate = weight.is_sum_of_products();
+  const bool separate = weight.is_sum_of_products(token_count(input));
   const at::Tensor matrix =
       cast_for_use(separate ? Recipe{weight.base} : weight, input.scalar_type(), input.device());
   at::Tensor output =

@@ -62,6 +62,29 @@ class Loha : public Algebra {
   [[nodiscard]] std::int64_t rank(const Patch& patch) const override {
     return patch["down1"].size(0);
   }
+
+  /// Compares multiplications. Making a matrix's value costs about as much as kMaking of them.
+  [[nodiscard]] bool has_product(const Patch& patch, std::int64_t tokens) const override {
+    constexpr double kMaking = 32;
+    const auto size = [&](const char* role, int axis) {
+      return static_cast<double>(patch[role].size(axis));
+    };
+    const double weight_values = size("up1", 0) * size("down1", 1);
+    const double factor_values =
+        size("up1", 1) * size("up2", 1) * (size("up1", 0) + size("down1", 1));
+    return factor_values <= weight_values &&
+           factor_values * (static_cast<double>(tokens) + kMaking) <=
+               weight_values * (size("up1", 1) + size("up2", 1) + kMaking);
+  }
+
+  /// The delta is also a LoRA whose factors hold every product of a first and a second factor's.
+  [[nodiscard]] at::Tensor product(const Patch& patch, const at::Tensor& input) const override {
+    // Those products would underflow f16.
+    const at::Tensor x = input.scalar_type() == at::kHalf ? input.to(at::kFloat) : input;
+    const at::Tensor down = patch.as("down1", x).unsqueeze(1).mul(patch.as("down2", x));
+    const at::Tensor up = patch.as("up1", x).unsqueeze(2).mul(patch.as("up2", x).unsqueeze(1));
+    return x.mm(down.flatten(0, 1).t()).mul_(patch.scale).mm(up.flatten(1).t());
+  }
 };
 
 const RegisteredAlgebra<Loha> kLoha;

@@ -69,7 +69,9 @@ class Lokr : public Algebra {
   }
 
   [[nodiscard]] bool additive() const override { return true; }
-  [[nodiscard]] bool has_product() const override { return true; }
+  [[nodiscard]] bool has_product(const Patch& /*patch*/, std::int64_t /*tokens*/) const override {
+    return true;
+  }
 
   [[nodiscard]] std::int64_t rank(const Patch& patch) const override {
     return patch.has("w2_a") ? patch["w2"].size(0) : 0;

@@ -70,7 +70,9 @@ class Lora : public Algebra {
   [[nodiscard]] std::int64_t rank(const Patch& patch) const override {
     return patch["down"].size(0);
   }
-  [[nodiscard]] bool has_product() const override { return true; }
+  [[nodiscard]] bool has_product(const Patch& /*patch*/, std::int64_t /*tokens*/) const override {
+    return true;
+  }
 };
 
 const RegisteredAlgebra<Lora> kLora;
