@@ -54,7 +54,7 @@ def _device_budgets(
     if vram is None:
         sizes = [_free_bytes(model, name) for name in names if not name.startswith("cpu")]
     else:
-        given: Any = vram if isinstance(vram, list | tuple) and vram else [vram]
+        given: Any = vram if isinstance(vram, list | tuple) else [vram]
         sizes = [_bytes(size, "vram") for size in given]
     return list(zip(names, _core.device_bytes(names, sizes), strict=True))
 

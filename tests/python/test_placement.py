@@ -261,6 +261,10 @@ class TestBudgets:
             assert not fw.adapters(model)
             assert torch.equal(model(x), expected)
 
+    def test_a_budget_for_each_of_no_gpus(self, model):
+        plan = fw.place(model, devices="cpu", vram=[], ram="1GiB")
+        assert str(plan) == str(fw.place(model, devices="cpu", ram="1GiB"))
+
     @pytest.mark.parametrize(
         ("arguments", "kind", "cause"),
         [
